@@ -1,0 +1,42 @@
+// fas._cpu: one submodule of kernels for each instruction set that this processor runs.
+#include "../common/bind.h"
+#include "../common/histogram.h"
+#include "../common/style.h"
+
+#define FAS_KERNELS(X, isa)             \
+  X(isa, histogram_forward, Histogram)  \
+  X(isa, histogram_backward, Histogram) \
+  X(isa, style_forward, Style)          \
+  X(isa, style_backward, Style)
+
+#define FAS_DECLARE(isa, name, Args) \
+  namespace fas::isa {               \
+  void name(const Args&, i64);       \
+  }
+#define FAS_DEFINE(isa, name, Args) fas::define(kernels, #name, fas::isa::name);
+#define FAS_OFFER(isa)                          \
+  {                                             \
+    auto kernels = module.def_submodule(#isa);  \
+    FAS_KERNELS(FAS_DEFINE, isa)                \
+    offered.insert(0, #isa);                    \
+  }
+
+FAS_KERNELS(FAS_DECLARE, baseline)
+FAS_KERNELS(FAS_DECLARE, avx2)
+FAS_KERNELS(FAS_DECLARE, avx512)
+FAS_KERNELS(FAS_DECLARE, avx512_bf16)
+
+PYBIND11_MODULE(_cpu, module) {
+  pybind11::list offered;
+  FAS_OFFER(baseline)
+#if defined(__x86_64__)
+  // These are the features that setup.py compiles each set with.
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) FAS_OFFER(avx2)
+  if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+      __builtin_cpu_supports("avx512vl")) {
+    FAS_OFFER(avx512)
+    if (__builtin_cpu_supports("avx512bf16")) FAS_OFFER(avx512_bf16)
+  }
+#endif
+  module.attr("instruction_sets") = offered;  // best first
+}

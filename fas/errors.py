@@ -1,0 +1,18 @@
+"""The one exception that means "you can fix this": commands print it without a traceback."""
+
+from collections.abc import Collection
+from difflib import get_close_matches
+
+
+class FasError(ValueError):
+    """A problem with the caller's input or set-up. The message names the file, row or option."""
+
+
+def require_choice(what: str, value: str, choices: Collection[str]) -> None:
+    if value not in choices:
+        raise FasError(f"unknown {what} {value!r}. {suggestion(value, choices)}")
+
+
+def suggestion(value: str, choices: Collection[str]) -> str:
+    nearest = get_close_matches(str(value), list(choices), n=1)
+    return f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from {', '.join(sorted(choices)[:20])}."

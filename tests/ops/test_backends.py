@@ -1,0 +1,104 @@
+import os
+import subprocess
+import sys
+import warnings
+
+import pytest
+import torch
+
+from fas.errors import FasError
+from fas.ops import backends, native, selfcheck, style_loss
+
+CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
+
+
+def run_python(code, **environment):
+    return subprocess.run([sys.executable, "-c", code], env=os.environ | environment, capture_output=True, text=True)
+
+
+def test_auto_takes_cpp_on_a_cpu_and_the_reference_elsewhere():
+    assert backends.select("auto", CPU, torch.float32) == "cpp"
+    assert style_loss(torch.zeros(2, 1, 3, 4, device="meta")).is_meta
+
+
+@pytest.mark.parametrize(
+    ("kernels", "tokens", "message"),
+    [
+        ("cuda", torch.zeros(2, 1, 3, 4), "needs CUDA tensors|not installed"),
+        ("cpp", torch.zeros(2, 1, 3, 4, device="meta"), "needs CPU tensors"),
+        ("triton", torch.zeros(2, 1, 3, 4).double(), "no float64"),
+        ("tritn", torch.zeros(2, 1, 3, 4), "Did you mean 'triton'"),
+    ],
+)
+def test_a_named_backend_never_falls_back(kernels, tokens, message):
+    with pytest.raises(FasError, match=message):
+        style_loss(tokens, kernels=kernels)
+
+
+def test_triton_takes_cpu_tensors_only_when_interpreted():
+    pytest.importorskip("triton")
+    code = "import torch, fas.ops; fas.ops.style_loss(torch.ones(2, 1, 3, 4), kernels='triton')"
+    assert "or TRITON_INTERPRET=1" in run_python(code, TRITON_INTERPRET="0").stderr
+
+
+def test_a_missing_cuda_module_costs_only_that_backend(monkeypatch):
+    monkeypatch.setitem(sys.modules, "fas._cuda", None)
+    monkeypatch.setattr(native, "cuda_module", native.cuda_module.__wrapped__)
+    assert "install with nvcc on PATH" in backends.obstacle("cuda", GPU)
+    assert backends.obstacle("cpp", CPU) is None
+
+
+def test_the_check_passes_in_any_state_and_draws_no_global_numbers(backend):
+    state = torch.get_rng_state()
+    with torch.inference_mode(), torch.autocast(backend.device, torch.bfloat16):
+        result = selfcheck.check(backend.name, torch.device(backend.device))
+    assert result.fault is None
+    assert 0 < result.error < 1e-5
+    assert torch.equal(state, torch.get_rng_state())
+
+
+def test_the_check_finds_a_wrong_gradient(monkeypatch):
+    launch = native.cpu
+
+    def faulty(kernel, *fields):
+        launch(kernel, *fields)
+        if kernel == "histogram_backward":
+            fields[13].mul_(1.001)  # the weight's gradient
+
+    monkeypatch.setattr(native, "cpu", faulty)
+    assert "cdc_histogram in torch.float32 differs" in selfcheck.check("cpp", CPU).fault
+
+
+@pytest.fixture
+def pretend_gpu(monkeypatch):
+    """A GPU on which Triton's kernels are wrong. Yields the backends that have been checked."""
+    checked = []
+
+    def check(name, device):
+        checked.append(name)
+        return selfcheck.Result(1.0, "it differs" if name == "triton" else None)
+
+    monkeypatch.setattr(selfcheck, "check", check)
+    monkeypatch.setattr(backends, "obstacle", lambda *_: None)
+    monkeypatch.setattr(backends, "_chosen", {})
+    monkeypatch.setattr(backends, "_trusted", {})
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
+    return checked
+
+
+def test_auto_passes_over_a_wrong_gpu_backend_with_one_warning(pretend_gpu):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        chosen = [backends.select("auto", GPU, dtype) for dtype in (torch.float32, torch.bfloat16, torch.float32)]
+    assert chosen == ["cuda"] * 3
+    assert pretend_gpu == ["triton", "cuda"]
+    assert [str(w.message) for w in caught] == ["fas is passing over its triton kernels on cuda:0: it differs"]
+
+
+def test_auto_checks_nothing_inside_a_graph_capture(pretend_gpu, monkeypatch):
+    with monkeypatch.context() as capture:
+        capture.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+        assert backends.select("auto", GPU, torch.float32) == "reference"
+    assert not pretend_gpu
+    with pytest.warns(UserWarning, match="passing over"):
+        assert backends.select("auto", GPU, torch.float32) == "cuda"
