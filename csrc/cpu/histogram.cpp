@@ -78,8 +78,7 @@ template <class T> class Plan {
       const T center = centers()[bin], width = widths()[bin], *z = w.z + bin / K * plane;
       T* values = w.bins + bin * plane;
       clear_margins(values, size);
-      for (i64 p = 0; p < size; p += L)
-        store(values + p, load(share + p) > 0 ? bin_value(load(z + p), center, width, Exp()) : V{});
+      for (i64 p = 0; p < size; p += L) store(values + p, load(share + p) > 0 ? bin_value(load(z + p), center, width, Exp()) : V{});
     }
     for (i64 bin = 0; bin < C * K; ++bin) {
       T* pooled = w.pooled + bin * plane;
@@ -106,20 +105,25 @@ template <class T> class Plan {
       const T center = centers()[bin], width = widths()[bin], *z = w.z + bin / K * plane;
       T* to = grad_z + bin / K * plane;
       const bool add = bin % K, whole = bands == 1;
-      V totals[2] = {};
+      V recent[2] = {}, totals[2] = {};  // of the centre and the width; two levels round less than one
+      const auto carry = [&]() FAS_LAMBDA {
+        for (int i = 0; i < 2; ++i) totals[i] += recent[i], recent[i] = V{};
+      };
       if (!add) clear_margins(to, size);
       window_sums(w.bins + bin * plane, size, [&](i64 p, V grad) FAS_LAMBDA {
         const auto g = bin_gradient(load(z + p), center, width, load(share + p) > 0 ? grad : V{}, Exp());
         store(to + p, add ? load(to + p) + g.z : g.z);
         if (whole) {
-          totals[0] -= g.z;
-          totals[1] += g.width;
+          recent[0] -= g.z;
+          recent[1] += g.width;
         } else {
           const auto own = lanes_before<T>(own_end - p) & ~lanes_before<T>(own_start - p);
-          totals[0] -= own ? g.z : V{};
-          totals[1] += own ? g.width : V{};
+          recent[0] -= own ? g.z : V{};
+          recent[1] += own ? g.width : V{};
         }
+        if (p % (64 * L) == 0) carry();
       });
+      carry();
       sum_each<2>(totals);
       sums[h.weight_count() + bin] += totals[0][0];
       sums[h.weight_count() + C * K + bin] += totals[0][1];
@@ -147,6 +151,9 @@ template <class T> class Plan {
     return {task / bands, first, last, greater<i64>(first - 1, 0), lesser(last + 1, h.height)};
   }
 
+  // Compiles a second copy of body for the paper's eight channels, with the tests on their count folded.
+  template <class Body> static FAS_INLINE void with_usual(i64 channels, Body body) { channels == 8 ? body(8) : body(channels); }
+
   FAS_INLINE void clear_margins(T* values, i64 size) const {
     clear(values - margin, margin);
     clear(values + size, margin);
@@ -157,15 +164,14 @@ template <class T> class Plan {
     const i64 from = greater<i64>(b.top - 1, 0), to = lesser(b.bottom + 1, h.height);
     const i64 lead = (b.top - from) * pitch, start = -round_up(lead, L), end = round_up((to - b.top) * pitch, L);
     const i64 row_size = h.width * channels, step = pitch * channels, stride = plane;
-    const Stored<T> stored{map, h.dtype};
-    T* next = rows + (-start - lead) * channels;
-    clear(rows, next - rows);
-    for (i64 row = from, offset = (b.image * h.height + from) * row_size; row < to; ++row, offset += row_size, next += step) {
-      stored.get(offset, next, row_size);
-      clear(next + row_size, channels);
-    }
-    clear(next, rows + (end - start) * channels - next);
-    for (i64 p = start; p < end; p += L) rows_to_vectors(rows + (p - start) * channels, channels, channels, planes + p, stride);
+    T* first = rows + (-start - lead) * channels;
+    clear(rows, first - rows);
+    for (i64 row = 0; row < to - from; ++row) clear(first + row * step + row_size, channels);
+    clear(first + (to - from) * step, (end + lead) * channels - (to - from) * step);
+    Stored<T>{map, h.dtype, row_size}.get((b.image * h.height + from) * row_size, first, step, to - from, row_size);
+    with_usual(channels, [&](i64 count) FAS_LAMBDA {
+      for (i64 p = start; p < end; p += L) rows_to_vectors(rows + (p - start) * count, count, count, planes + p, stride);
+    });
     const i64 before = margin + start, after = extent(b) + margin - end;
     for (i64 c = 0; c < channels; ++c) {
       clear(planes + c * stride + start - before, before);
@@ -175,11 +181,11 @@ template <class T> class Plan {
 
   void write_planes(const T* planes, i64 channels, const Band& b, T* rows, void* map) const {
     const i64 row_size = h.width * channels, step = pitch * channels, stride = plane, size = (b.last - b.first) * pitch;
-    const Stored<T> stored{map, h.dtype};
     planes += (b.first - b.top) * pitch;
-    for (i64 p = 0; p < size; p += L) vectors_to_rows(planes + p, stride, channels, rows + p * channels);
-    for (i64 row = b.first, offset = (b.image * h.height + row) * row_size; row < b.last; ++row, offset += row_size, rows += step)
-      stored.put(offset, rows, row_size);
+    with_usual(channels, [&](i64 count) FAS_LAMBDA {
+      for (i64 p = 0; p < size; p += L) vectors_to_rows(planes + p, stride, count, rows + p * count);
+    });
+    Stored<T>{map, h.dtype, row_size}.put((b.image * h.height + b.first) * row_size, rows, step, b.last - b.first, row_size);
   }
 
   __attribute__((noinline)) void convolve(const T* taps, const T* planes, i64 size, T* out) const {

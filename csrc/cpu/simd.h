@@ -126,9 +126,10 @@ struct Exp {
     const Floats shifted = x * 1.44269504f + ROUNDER;
     const Floats n = shifted - ROUNDER;
     const Floats r = x - n * 0.693359375f + n * 2.12194440e-4f;
-    const Floats tail = (((8.31252511e-3f * r + 4.18901140e-2f) * r + 1.66671145e-1f) * r + 4.99992318e-1f) * r + 1.0f;
+    const Floats square = r * r;  // in pairs of terms, for a shorter chain of dependent instructions
+    const Floats tail = (8.31252511e-3f * r + 4.18901140e-2f) * square + (1.66671145e-1f * r + 4.99992318e-1f);
     const Floats power = bits_as<Floats>(bits_as<Words>(shifted) << 23);
-    return x < -80.0f ? Floats{} : (tail * r + 1.0f) * power;
+    return x < -80.0f ? Floats{} : (tail * square + r) * power + power;
   }
 
   FAS_INLINE Vec<double> operator()(Vec<double> x) const {

@@ -112,16 +112,28 @@ template <class T, class Body> FAS_INLINE void with_storage(DType dtype, Body bo
   body(static_cast<T*>(nullptr));
 }
 
-// A tensor whose type is known only at run time, read and written a row at a time.
+// `rows` rows of `count` values, each row `stride` after the one before.
+template <class To, class From>
+FAS_INLINE void convert_rows(To* to, i64 to_stride, const From* from, i64 from_stride, i64 rows, i64 count) {
+  if (to_stride == count && from_stride == count) return convert(to, from, rows * count);
+  for (i64 i = 0; i < rows; ++i) convert(to + i * to_stride, from + i * from_stride, count);
+}
+
+// Rows of a tensor whose type is known only at run time.
 template <class T> struct Stored {
   const void* data;
   DType dtype;
+  i64 stride;
 
-  FAS_INLINE void get(i64 offset, T* to, i64 count) const {
-    with_storage<T>(dtype, [&](auto* type) FAS_LAMBDA { convert(to, decltype(type)(data) + offset, count); });
+  FAS_INLINE void get(i64 offset, T* to, i64 to_stride, i64 rows, i64 count) const {
+    with_storage<T>(dtype, [&](auto* type) FAS_LAMBDA {
+      convert_rows(to, to_stride, decltype(type)(data) + offset, stride, rows, count);
+    });
   }
-  FAS_INLINE void put(i64 offset, const T* from, i64 count) const {
-    with_storage<T>(dtype, [&](auto* type) FAS_LAMBDA { convert(decltype(type)(data) + offset, from, count); });
+  FAS_INLINE void put(i64 offset, const T* from, i64 from_stride, i64 rows, i64 count) const {
+    with_storage<T>(dtype, [&](auto* type) FAS_LAMBDA {
+      convert_rows(decltype(type)(data) + offset, stride, from, from_stride, rows, count);
+    });
   }
 };
 

@@ -12,7 +12,7 @@ namespace fas::FAS_ISA {
 namespace {
 
 constexpr i64 PANEL = 64;              // columns that are packed together
-constexpr i64 CHUNK_BYTES = 2 << 20;   // of tokens packed at a time, for each thread
+constexpr i64 CHUNK_BYTES = 512 << 10; // of tokens packed at a time, for each thread
 constexpr i64 BLOCK_ROWS = 240;        // at most, in one task of the backward pass
 
 template <class T> class Plan {
@@ -22,7 +22,7 @@ template <class T> class Plan {
 
   Plan(const Style& s, i64 threads)
       : s(s),
-        tokens{s.tokens, s.dtype},
+        tokens{s.tokens, s.dtype, s.channels},
         side(s.side()),
         depth(s.token_space ? s.channels : s.length),
         panels(ceil_div(side, PANEL)),
@@ -64,7 +64,7 @@ template <class T> class Plan {
     const i64 column_panels = ceil_div(s.channels, PANEL), width = lesser(PANEL, round_up(s.channels, L));
     const i64 splits = lesser(column_panels, ceil_div(4 * threads, row_tasks));
     const T scale = T(*static_cast<const T*>(s.loss) * s.gradient_scale());
-    const Stored<T> gradient{s.grad_tokens, s.dtype};
+    const Stored<T> gradient{s.grad_tokens, s.dtype, s.channels};
     struct Workspace {
       T *left, *right, *out;
     };
@@ -78,31 +78,31 @@ template <class T> class Plan {
       const T* coefficients = static_cast<const T*>(s.coefficients) + gram * side * side;
       Strided<T> left{coefficients + top * side, side, 1};
       if (!s.token_space) {
-        left = {w.left, side + L, 1};  // rows of a power of two would share cache sets
-        for (i64 i = 0, at = s.row_offset(sample, first_row); i < count; ++i) tokens.get(at + i * side, w.left + i * left.row, side);
+        left = {w.left, side > PANEL ? side + L : side, 1};  // long rows of a power of two would share cache sets
+        tokens.get(s.row_offset(sample, first_row), w.left, left.row, count, side);
       }
       for (i64 panel = column_panels * split / splits; panel < column_panels * (split + 1) / splits; ++panel) {
         const i64 column = panel * PANEL, columns = lesser(PANEL, s.channels - column);
         if (columns % L) clear(w.right, side * width);
         if (s.token_space) {
-          for_rows(sample, 0, side, [&](i64 k, i64 at) { tokens.get(at + column, w.right + k * width, columns); });
+          for_runs(sample, 0, side, [&](i64 k, i64 at, i64 run) { tokens.get(at + column, w.right + k * width, width, run, columns); });
           for (i64 k = side - 1; k >= s.length; --k) subtract(w.right + k * width, w.right + k % s.length * width, columns);
         } else {
-          for (i64 k = 0; k < side; ++k) convert(w.right + k * width, coefficients + k * side + column, columns);
+          convert_rows(w.right, width, coefficients + column, side, side, columns);
         }
         matmul(count, columns, side, left, w.right, width, w.out, width);
         for (i64 i = 0; i < count * width; i += L) store(w.out + i, load(w.out + i) * scale);
-        for_rows(sample, first_row, count, [&](i64 i, i64 at) { gradient.put(at + column, w.out + i * width, columns); });
+        for_runs(sample, first_row, count, [&](i64 i, i64 at, i64 run) { gradient.put(at + column, w.out + i * width, width, run, columns); });
       }
     });
   }
 
  private:
-  // body(i, offset of row first + i of the sample), without a division for each row
-  template <class Body> FAS_INLINE void for_rows(i64 sample, i64 first, i64 count, Body body) const {
-    for (i64 i = 0; i < count;) {
-      const i64 end = lesser(count, i + s.length - (first + i) % s.length);
-      for (i64 at = s.row_offset(sample, first + i); i < end; ++i, at += s.channels) body(i, at);
+  // Splits a sample's rows where the domain changes: body(rows so far, offset in the tokens, rows).
+  template <class Body> FAS_INLINE void for_runs(i64 sample, i64 first, i64 count, Body body) const {
+    for (i64 i = 0, run; i < count; i += run) {
+      run = lesser(count - i, s.length - (first + i) % s.length);
+      body(i, s.row_offset(sample, first + i), run);
     }
   }
 
@@ -115,8 +115,7 @@ template <class T> class Plan {
     const i64 sample = gram / s.grams(), start = panel * PANEL, count = lesser(PANEL, side - start);
     if (!s.token_space) {
       if (count % L) clear(to, depth * pitch);
-      for_rows(sample, gram % s.grams() * s.length, depth, [&](i64 k, i64 at) { tokens.get(at + start, to + k * pitch, count); });
-      return;
+      return tokens.get(s.row_offset(sample, gram % s.grams() * s.length) + start, to, pitch, depth, count);
     }
     for (i64 group = 0; group < count; group += L) {
       for (i64 i = 0; i < L; ++i) {

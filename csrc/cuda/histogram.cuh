@@ -176,7 +176,7 @@ __device__ __forceinline__ float bin_parameter(const Histogram& h, const void* v
   return channel < h.channels ? static_cast<const float*>(values)[channel * h.bins + bin] : 0.0f;
 }
 
-template <class S> __global__ void __launch_bounds__(THREADS) forward(Histogram h) {
+template <class S> __global__ void __launch_bounds__(THREADS, 4) forward(Histogram h) {
   __shared__ Map map;
   __shared__ Weights weights;
   const Tile tile(h, blockIdx.x, INNER, 1);
@@ -256,7 +256,7 @@ __host__ __device__ __forceinline__ i64 tile_count(i64 batch, i64 height, i64 wi
 }
 
 // Writes z's gradient, and this block's row of partial sums. One thread owns each sum throughout.
-template <class S> __global__ void __launch_bounds__(THREADS) backward_partials(Histogram h) {
+template <class S> __global__ void __launch_bounds__(THREADS, 4) backward_partials(Histogram h) {
   __shared__ Map x, gradients;
   __shared__ Weights weights;
   __shared__ float weight_parts[BANDS][CHUNK_WEIGHTS], bin_parts[THREADS / 4][2 * CHUNK];
@@ -304,7 +304,7 @@ template <class S> __global__ void __launch_bounds__(THREADS) backward_partials(
 }
 
 // The first blocks add up nine columns of partial sums each, in a fixed order; the rest write x's gradient.
-template <class S> __global__ void __launch_bounds__(THREADS) backward_finish(Histogram h) {
+template <class S> __global__ void __launch_bounds__(THREADS, 4) backward_finish(Histogram h) {
   constexpr int READERS = THREADS / 9;
   __shared__ Map map;
   __shared__ Weights weights;

@@ -33,21 +33,19 @@ def error(found, exact):
     return float((found.cpu().double() - exact).abs().max()) if exact.numel() else 0.0
 
 
-def assert_accurate(function, reference, inputs, relative=None):
+def assert_accurate(function, reference, inputs, allowance=0):
     """At most twice the error of PyTorch's own operations in the same type, plus a few units of rounding.
 
-    `relative` gives, by position, results that are held to a relative error instead.
+    `allowance` is a relative error that passes in any case.
     """
     ours = evaluate(function, inputs)
     exact = evaluate(reference, [value.cpu().double() for value in inputs])
-    plain = evaluate(reference, [value.cpu().to(inputs[0].dtype) for value in inputs])
+    plain = evaluate(reference, [value.to(inputs[0].dtype) for value in inputs])
     for i, (found, expected, theirs) in enumerate(zip(ours, exact, plain, strict=True)):
         assert found.shape == expected.shape
         size, limits = error(torch.zeros(()), expected), torch.finfo(found.dtype)
         allowed = 2 * error(theirs, expected) + ROUNDING_UNITS * limits.eps * max(size, limits.tiny)
-        if relative and i in relative:
-            allowed = relative[i] * size
-        assert error(found, expected) <= allowed, f"result {i}, of size {size:.2g}"
+        assert error(found, expected) <= max(allowed, allowance * size), f"result {i}, of size {size:.2g}"
 
 
 def assert_identical(found, expected):

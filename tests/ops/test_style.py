@@ -15,7 +15,9 @@ BOTH_SPACES = pytest.mark.parametrize("shape", [CHANNEL_SPACE, TOKEN_SPACE])
 
 def check(backend, tokens):
     ours = partial(style_loss, kernels=backend.name)
-    assert_accurate(ours, style.reference, [tokens], relative={0: 1e-4})
+    # style_loss may err by 1e-4. Only cuBLAS and tensor cores, whose order of summing is their own, use that.
+    assert_accurate(ours, style.reference, [tokens], allowance=0 if backend.name == "cpp" else 1e-4)
+    assert ours(tokens).item() == pytest.approx(style.reference(tokens.double()).item(), rel=1e-4, abs=0)
     assert ours(tokens).dtype is torch.float32
     assert ours(tokens) == ours(tokens.detach().requires_grad_())  # with and without keeping coefficients
 
