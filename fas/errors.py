@@ -1,6 +1,7 @@
 """The one exception that means "you can fix this": commands print it without a traceback."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 
 
@@ -9,10 +10,19 @@ class FasError(ValueError):
 
 
 def require_choice(what: str, value: str, choices: Collection[str]) -> None:
-    if value not in choices:
+    if not isinstance(value, str) or value not in choices:
         raise FasError(f"unknown {what} {value!r}. {suggestion(value, choices)}")
 
 
 def suggestion(value: str, choices: Collection[str]) -> str:
     nearest = get_close_matches(str(value), list(choices), n=1)
     return f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from {', '.join(sorted(choices)[:20])}."
+
+
+@contextmanager
+def requiring_extra(extra: str, feature: str) -> Iterator[None]:
+    """Wraps the imports of packages that only some users install."""
+    try:
+        yield
+    except ImportError as error:
+        raise FasError(f"{feature} needs the '{extra}' extra ({error}). In a clone: pip install '.[{extra}]'") from error

@@ -42,7 +42,7 @@ def store(pointers: tl.tensor, values: tl.tensor, mask: tl.tensor) -> None:
 
 def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
     """Triton launches on the current device, so make that the first tensor's."""
-    device = arguments[0].device
+    device = next(value.device for value in arguments if isinstance(value, torch.Tensor))
     guard: AbstractContextManager[Any] = torch.cuda.device(device) if device.type == "cuda" else nullcontext()
     with guard:
         kernel[grid](*arguments, **constants)

@@ -226,19 +226,12 @@ template <class T> void forward(const Histogram& h, i64 threads) {
 
 template <class T> void backward(const Histogram& h, i64 threads) {
   const Plan<T> plan(h);
-  // The groups depend on the shape alone, so the thread count does not change a bit of the result.
-  const i64 count = h.parameter_count(), groups = lesser<i64>(plan.tasks(), 64);
-  const Buffer<T> partials(groups * count);
-  parallel_for(
-      groups, threads_for(threads, 3 * plan.operations()), [&](Arena& arena) { return plan.workspace(arena); },
-      [&](i64 group, const auto& workspace) {
-        T* sums = partials.data() + group * count;
-        std::memset(sums, 0, count * sizeof(T));
-        for (i64 task = plan.tasks() * group / groups; task < plan.tasks() * (group + 1) / groups; ++task)
-          plan.backward(task, workspace, sums);
-      });
+  const i64 count = h.parameter_count();
   const Buffer<double> totals(count);
-  add_rows(partials.data(), groups, count, totals.data());
+  parallel_sum<T>(
+      plan.tasks(), lesser<i64>(plan.tasks(), 64), threads_for(threads, 3 * plan.operations()), count, totals.data(),
+      [&](Arena& arena) { return plan.workspace(arena); },
+      [&](i64 task, const auto& workspace, T* sums) { plan.backward(task, workspace, sums); });
   for (i64 i = 0; i < count; ++i) write_parameter_gradient<T>(h, i, [&](i64 column) { return totals[column]; });
 }
 

@@ -1,5 +1,6 @@
 // fas._cpu: one submodule of kernels for each instruction set that this processor runs.
 #include "../common/bind.h"
+#include "../common/block.h"
 #include "../common/histogram.h"
 #include "../common/style.h"
 
@@ -7,7 +8,14 @@
   X(isa, histogram_forward, Histogram)  \
   X(isa, histogram_backward, Histogram) \
   X(isa, style_forward, Style)          \
-  X(isa, style_backward, Style)
+  X(isa, style_backward, Style)         \
+  X(isa, junction_forward, Junction)    \
+  X(isa, junction_backward, Junction)   \
+  X(isa, attention_forward, Attention)  \
+  X(isa, attention_backward, Attention) \
+  X(isa, gelu, Gelu)                    \
+  X(isa, quantize, Quantize)            \
+  X(isa, dequantize, Dequantize)
 
 #define FAS_DECLARE(isa, name, Args) \
   namespace fas::isa {               \

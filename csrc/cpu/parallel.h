@@ -80,4 +80,17 @@ template <class T> void add_rows(const T* partials, i64 rows, i64 columns, doubl
     for (i64 i = 0; i < columns; ++i) totals[i] += partials[row * columns + i];
 }
 
+// Like parallel_for, but body(task, workspace, sums) adds to `count` sums, which end in `totals`. The
+// caller picks the groups from the shape alone, so the thread count changes no bit of the result.
+template <class T, class Make, class Body>
+void parallel_sum(i64 tasks, i64 groups, i64 threads, i64 count, double* totals, Make make, Body body) {
+  const Buffer<T> partials(groups * count);
+  parallel_for(groups, threads, make, [&](i64 group, const auto& workspace) {
+    T* sums = partials.data() + group * count;
+    std::memset(sums, 0, count * sizeof(T));
+    for (i64 task = tasks * group / groups; task < tasks * (group + 1) / groups; ++task) body(task, workspace, sums);
+  });
+  add_rows(partials.data(), groups, count, totals);
+}
+
 }  // namespace fas::FAS_ISA

@@ -111,6 +111,15 @@ template <class V> FAS_INLINE Element<V> sum(V v) {
   return v[0];
 }
 
+template <class V> FAS_INLINE Element<V> largest(V v) {
+  FAS_UNROLL
+  for (int width = LANES<Element<V>>; width > 1; width /= 2) {
+    const V a = shuffle<EveryOther<0>>(v, v), b = shuffle<EveryOther<1>>(v, v);
+    v = a > b ? a : b;
+  }
+  return v[0];
+}
+
 template <class T, std::size_t... I> FAS_INLINE Vec<T> lane_numbers(std::index_sequence<I...>) { return Vec<T>{T(I)...}; }
 
 // A mask of the lanes before `count`, which may lie outside the vector.

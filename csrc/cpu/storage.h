@@ -28,6 +28,32 @@ FAS_INLINE Halves narrow(Words w) {
 #endif
 }
 
+FAS_INLINE auto low_bytes(Words w) {
+  using Bytes = VectorOf<std::uint8_t, VECTOR_BYTES / 4>::type;
+#if defined(__AVX512F__)
+  return Bytes(_mm512_cvtepi32_epi8(__m512i(w)));
+#else
+  return __builtin_convertvector(w, Bytes);
+#endif
+}
+
+// Two vectors as bf16, two values to a word: a's and then b's, or a lane of each in every word.
+Words in_order(Floats a, Floats b);
+Words in_pairs(Floats a, Floats b);
+
+#if defined(__AVX512BF16__)
+FAS_INLINE Words in_order(Floats a, Floats b) { return bits_as<Words>(_mm512_cvtne2ps_pbh(b, a)); }
+
+struct HalvesInterleaved {
+  static constexpr int lane(int i, int n) { return i / 2 + i % 2 * n / 2; }
+};
+
+FAS_INLINE Words in_pairs(Floats a, Floats b) {
+  const auto values = bits_as<Vec<u16>>(in_order(a, b));
+  return bits_as<Words>(shuffle<HalvesInterleaved>(values, values));
+}
+#endif
+
 template <class T> FAS_INLINE Vec<T> load(const T* from) { return read<Vec<T>>(from); }
 template <class T> FAS_INLINE void store(T* to, Vec<T> v) { write(to, v); }
 
@@ -110,6 +136,10 @@ template <class T, class Body> FAS_INLINE void with_storage(DType dtype, Body bo
     if (dtype == DType::f16) return body(static_cast<Float16*>(nullptr));
   }
   body(static_cast<T*>(nullptr));
+}
+
+template <class Body> FAS_INLINE void with_any_storage(DType dtype, Body body) {
+  dtype == DType::f64 ? with_storage<double>(dtype, body) : with_storage<float>(dtype, body);
 }
 
 // `rows` rows of `count` values, each row `stride` after the one before.

@@ -1,6 +1,6 @@
 """Argument checks. The kernels trust their pointers, so nothing reaches them unchecked."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -33,3 +33,21 @@ def without_autocast(function: Callable[..., Tensor], first: Tensor, *rest: Any)
         return function(first, *rest)
     with torch.autocast(first.device.type, enabled=False):
         return function(first, *rest)
+
+
+def require_like(
+    operation: str, device: torch.device, expected: Iterable[tuple[Tensor | None, tuple[int, ...], torch.dtype]]
+) -> None:
+    """Each tensor that is present has its shape and type, on `device`."""
+    for tensor, shape, dtype in expected:
+        if tensor is not None and (tensor.shape != shape or tensor.dtype != dtype or tensor.device != device):
+            raise FasError(
+                f"{operation}: expected {dtype} {list(shape)} on {device}, "
+                f"not {tensor.dtype} {list(tensor.shape)} on {tensor.device}"
+            )
+
+
+def require_frozen(operation: str, *weights: Tensor | None) -> None:
+    for weight in weights:
+        if weight is not None and weight.requires_grad and torch.is_grad_enabled():
+            raise FasError(f"{operation} gives the backbone no gradient. To train it, use kernels='reference'")

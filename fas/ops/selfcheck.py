@@ -8,16 +8,27 @@ import torch
 from torch import Tensor
 
 from fas.ops.histogram import cdc_histogram
+from fas.ops.junction import Affine, Bottleneck, Update, junction
 from fas.ops.style import style_loss
 
 # Of the largest value. Both lie well above rounding and well below any fault; tf32 fails the first.
 TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 3e-2}
+
+
+
+def _junction(branch: Tensor, residual: Tensor, hidden: Tensor, *layers: Tensor, kernels: str) -> Tensor:
+    update = Update(branch, None, Bottleneck(hidden[:, :1], hidden[:, 1:]), Affine(*layers[:2]), hidden > 0, 0.5)
+    norm = Affine(*residual.detach()[0, :2])
+    total, normed, narrow = junction(residual, update, norm, 1e-6, Affine(*layers[2:]), 1, branch.dtype, kernels=kernels)
+    return torch.cat([total, normed, torch.cat(narrow or (), 1)], 2)
+
 
 Shapes = list[tuple[int, ...]]
 CASES: dict[str, tuple[Callable[..., Tensor], Shapes]] = {
     "cdc_histogram": (cdc_histogram, [(3, 14, 14, 8), (8, 8, 3, 3), (8, 1), (8, 1)]),
     "style_loss in channel space": (style_loss, [(3, 2, 50, 80)]),
     "style_loss in token space": (style_loss, [(2, 2, 5, 96)]),
+    "junction": (_junction, [(2, 21, 96), (2, 21, 96), (2, 21, 8), (96, 8), (96,), (8, 96), (8,)]),
 }
 
 

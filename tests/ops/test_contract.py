@@ -10,16 +10,26 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fas.ops
-from tests.ops.cases import CASES
+from tests.ops.cases import CASES, PAIRS
 from tests.ops.support import LAYOUTS, as_tuple, assert_identical, evaluate
 
 GOLDEN = json.loads((Path(__file__).parents[1] / "fixtures/golden-ops.json").read_text())
 
 
-@pytest.fixture(params=CASES)
-def call(request, backend):
+@pytest.fixture(params=PAIRS, ids="-".join)
+def pair(request):
+    return request.param
+
+
+@pytest.fixture
+def backend(pair, use_backend):
+    return use_backend(pair[1])
+
+
+@pytest.fixture
+def call(pair, backend):
     """The operation on this backend, and a maker of its inputs."""
-    case = CASES[request.param]
+    case = CASES[pair[0]]
 
     def inputs(batch=2, dtype=torch.float32):
         return [value.to(backend.device) for value in case.inputs(batch, dtype)]

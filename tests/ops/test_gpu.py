@@ -5,21 +5,16 @@ from functools import partial
 import pytest
 import torch
 
-from tests.ops.cases import CASES
+from tests.ops.cases import CASES, PAIRS
 from tests.ops.support import assert_identical, evaluate
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
 
 
-@pytest.fixture(params=["triton", "cuda"])
-def kernels(request):
-    return request.param
-
-
-@pytest.fixture(params=CASES)
-def call(request, kernels):
+@pytest.fixture(params=[pair for pair in PAIRS if pair.marks], ids="-".join)
+def call(request):
     """Runs the operation forward and backward, with no copy from the host. Returns that and its inputs."""
-    case = CASES[request.param]
+    case, kernels = CASES[request.param[0]], request.param[1]
 
     def make(device="cuda"):
         function = partial(case.function, kernels=kernels)

@@ -8,6 +8,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -17,6 +18,7 @@ from triton.compiler import ASTSource
 
 from fas.ops import backends, cdc_histogram, style_loss
 from fas.triton_kernels import common
+from tests.ops.cases import call_junction, junction_inputs
 from tests.ops.support import DTYPES, evaluate, histogram_inputs
 
 POINTERS = {torch.float32: "*fp32", torch.bfloat16: "*bf16", torch.float16: "*fp16", torch.bool: "*i1"}
@@ -27,6 +29,10 @@ def calls():
     for dtype in DTYPES:
         yield True, cdc_histogram, histogram_inputs(2, 14, 14, 8, 1, dtype)
         yield True, style_loss, [torch.randn(3, 2, 196, 768).to(dtype)]
+        yield True, call_junction, junction_inputs(2, dtype, 197, 1, 768)
+    yield True, partial(call_junction, without=("branch", "hidden", "up", "keep")), junction_inputs(1, dtype, 197, 1, 192)
+    yield True, partial(call_junction, without=("down", "scale")), junction_inputs(1, dtype, 1, 1, 1024)
+    yield False, call_junction, junction_inputs(1, torch.float32, 5, 0, 100, 64, 64)
     yield True, style_loss, [torch.randn(2, 2, 196, 8)]
     yield False, cdc_histogram, histogram_inputs(1, 1, 1, 64, 16)
     yield False, cdc_histogram, histogram_inputs(1, 3, 3, 3, 3, torch.bfloat16)

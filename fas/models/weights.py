@@ -1,0 +1,88 @@
+"""Finds a backbone's weights, and recognises them again."""
+
+import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import timm
+import torch
+from safetensors import SafetensorError
+from torch import nn
+
+from fas.errors import FasError, suggestion
+from fas.nn.injection import require_adaptable
+from fas.settings import ModelSettings
+
+
+@contextmanager
+def explaining_absence(name: str, source: str | None, file: str | None) -> Iterator[None]:
+    """Turns a failure to download or read weights into a message that says what to do."""
+    if file and not Path(file).is_file():
+        raise FasError(f"the backbone weights {file} do not exist. Give their place with --weights")
+    try:
+        yield
+    except (OSError, RuntimeError, KeyError, SafetensorError) as error:
+        cause = str(error).strip().partition("\n")[0]
+        if file:
+            raise FasError(f"{file} does not hold weights for {name}: {cause}") from error
+        raise FasError(
+            f"could not get the pretrained weights of {name} from huggingface.co/{source} ({cause}). "
+            "Download that repository's .safetensors file on another machine, and pass --weights FILE"
+        ) from error
+
+
+def load_vit(settings: ModelSettings, file: str | None = None, classes: int = 0) -> Any:
+    name, file = settings.backbone_name, file or settings.weights
+    if not timm.is_model(name):
+        raise FasError(f"unknown backbone {name!r}. {suggestion(name, timm.list_models('*vit*'))}")
+    options: dict[str, Any] = {"num_classes": classes}
+    try:
+        with torch.device("meta"):  # refused before anything is downloaded
+            outline = timm.create_model(name, **options)
+    except RuntimeError as error:
+        raise FasError(f"backbone {name!r}: {error}") from error
+    require_adaptable(outline)
+    if settings.image_size:
+        options["img_size"] = settings.image_size
+    if settings.depth:
+        options["depth"] = settings.depth
+    if not settings.pretrained:
+        return timm.create_model(name, **options)
+    if file:
+        options["pretrained_cfg_overlay"] = {"file": file, "custom_load": file.endswith(".npz")}
+    with explaining_absence(name, outline.pretrained_cfg.get("hf_hub_id", "timm"), file):
+        options.pop("depth", None)
+        vit: Any = timm.create_model(name, pretrained=True, **options)
+    vit.blocks = vit.blocks[: settings.depth]
+    return vit
+
+
+def pinned(name: str) -> str:
+    """The name with its weights' tag, since timm's default tag for an architecture can change."""
+    config = timm.get_pretrained_cfg(name) if timm.is_model(name) else None
+    return f"{config.architecture}.{config.tag}" if config and config.tag else name
+
+
+def randomise(model: nn.Module, seed: int) -> None:
+    """Fills the frozen weights from NumPy's frozen generator, so that any later version rebuilds the same."""
+    generator = np.random.RandomState(seed)
+    for name, parameter in model.named_parameters():
+        if not parameter.requires_grad and (parameter.dim() > 1 or name.endswith("bias")):
+            values = generator.randint(-(2**15), 2**15, parameter.shape, dtype=np.int16)
+            parameter.copy_(torch.from_numpy(values) * 2.0**-20)
+
+
+def fingerprint(model: nn.Module) -> str:
+    """A hash of a thousand values of each frozen weight.
+
+    Position embeddings are left out: they are resampled for other image sizes, and rounding there varies.
+    """
+    digest = hashlib.sha256()
+    for name, parameter in model.named_parameters():
+        if not parameter.requires_grad and "pos_embed" not in name:
+            values = parameter.detach().flatten()
+            digest.update(values[:: len(values) // 1000 + 1].numpy().tobytes())
+    return digest.hexdigest()[:16]

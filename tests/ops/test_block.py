@@ -1,0 +1,106 @@
+"""The operations of a frozen block: the junction, attention and the packed layers."""
+
+from functools import partial
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from fas.errors import FasError
+from fas.models.precision import has_int8
+from fas.ops.attention import attention
+from fas.ops.frozen import Layer, frozen_layers
+from tests.conftest import CPP, TRITON
+from tests.ops.cases import CASES, call_junction, call_layers, junction_inputs
+from tests.ops.support import DTYPES, assert_accurate, evaluate
+
+needs_int8 = pytest.mark.skipif(not has_int8(), reason="needs VNNI")
+
+
+def check(function, backend, inputs):
+    inputs = [value.to(backend.device) for value in inputs]
+    assert_accurate(partial(function, kernels=backend.name), partial(function, kernels="reference"), inputs)
+
+
+@pytest.mark.parametrize("name", [*CPP, TRITON])
+class TestJunction:
+    @pytest.mark.parametrize("dtype", DTYPES)
+    def test_a_vit_shape(self, use_backend, name, dtype):
+        backend = use_backend(name)
+        check(call_junction, backend, junction_inputs(1 if backend.emulated else 3, dtype, 50, 1, 192))
+
+    @pytest.mark.parametrize(
+        "without", [("scale", "keep"), ("branch", "hidden", "up", "keep"), ("down",), ("hidden", "up", "keep", "down")]
+    )
+    def test_absent_parts(self, use_backend, name, without):
+        check(partial(call_junction, without=without), use_backend(name), junction_inputs(2, torch.float32))
+
+    def test_any_shape(self, use_backend, name):
+        backend = use_backend(name)
+        widths = st.integers(1, 64)
+
+        @settings(max_examples=6 if backend.emulated else 40)
+        @given(st.integers(1, 4), st.integers(0, 3), st.integers(0, 30), st.integers(8, 150), widths, widths)
+        def holds(batch, prefix, patches, dim, up, down):
+            torch.manual_seed(0)
+            check(call_junction, backend, junction_inputs(batch, torch.float32, max(1, prefix + patches), prefix, dim, up, down))
+
+        holds()
+
+    @pytest.mark.parametrize("used", range(4))
+    def test_outputs_that_no_loss_reads(self, use_backend, name, used):
+        check(lambda *inputs, kernels: call_junction(*inputs, kernels=kernels)[used], use_backend(name), junction_inputs(2, torch.float32))
+
+
+@pytest.mark.parametrize("name", CPP)
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("shape", [(2, 197, 3, 64), (1, 1, 1, 1), (1, 16, 2, 80), (2, 33, 1, 7), (1, 300, 1, 32)])
+def test_attention(use_backend, name, dtype, shape):
+    batch, tokens, heads, size = shape
+    check(attention, use_backend(name), [(2 * torch.randn(batch, tokens, 3, heads, size)).to(dtype)])
+
+
+@pytest.mark.parametrize("name", CPP)
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("hidden", "quick"), [(0, False), (67, False), (67, True)])
+def test_layers(use_backend, name, dtype, hidden, quick):
+    check(partial(call_layers, hidden=hidden, quick=quick), use_backend(name), [torch.randn(3, 99, 20).to(dtype) / 2])
+
+
+@pytest.mark.parametrize("name", ["junction", "attention", "layers"])
+def test_gradcheck_on_the_real_kernel(name):
+    inputs = [value.requires_grad_() for value in CASES[name].inputs(1, torch.float64)]
+    assert torch.autograd.gradcheck(partial(CASES[name].function, kernels="cpp"), inputs)
+
+
+@pytest.mark.parametrize("change", [lambda w: w.mul_(2), lambda w: w.data.mul_(2), lambda w: w[3, 0].add_(5)])
+def test_a_changed_weight_is_packed_again(change):
+    x, layer = torch.randn(4, 8), Layer(torch.randn(6, 8), None)
+    frozen_layers(x, layer)
+    change(layer.weight)
+    torch.testing.assert_close(frozen_layers(x, layer), x @ layer.weight.T)
+
+
+def test_a_weight_that_wants_a_gradient_is_refused():
+    with pytest.raises(FasError, match="gives the backbone no gradient"):
+        frozen_layers(torch.randn(4, 8), Layer(torch.randn(6, 8, requires_grad=True), None))
+
+
+def test_a_wrong_shape_is_refused():
+    branch, *rest = junction_inputs(2, torch.float32)
+    with pytest.raises(FasError, match=r"expected torch.float32 \[2, 7, 40\]"):
+        call_junction(branch[:1], *rest, kernels="cpp")
+
+
+@needs_int8
+@pytest.mark.parametrize("name", CPP)
+def test_int8_is_close_and_keeps_rows_apart(use_backend, name):
+    function = partial(call_layers, kernels=use_backend(name).name, hidden=67)
+    x = torch.randn(30, 45) * torch.logspace(-2, 0, 30)[:, None]
+    (y, _), (exact, _) = evaluate(partial(function, int8=True), [x]), evaluate(function, [x])
+    assert 1e-4 < ((y - exact).norm(dim=1) / exact.norm(dim=1)).max() < 0.03
+    x[5, 7] = float("nan")
+    poisoned = function(x, int8=True)
+    assert poisoned[5].isnan().all()
+    assert torch.equal(poisoned[6:], y[6:])
