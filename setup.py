@@ -22,9 +22,7 @@ SOURCES = Path(__file__).resolve().parent / "csrc"
 CXX = os.environ.get("CXX", "c++")
 NVCC = shutil.which("nvcc") or shutil.which("nvcc", path=Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "bin"))
 CXX_FLAGS = "-std=c++17 -fPIC -fvisibility=hidden"
-PYTHON_INCLUDES = shlex.join(
-    ["-isystem", pybind11.get_include(), "-isystem", sysconfig.get_path("include")]
-)
+PYTHON_INCLUDES = shlex.join(["-isystem", pybind11.get_include(), "-isystem", sysconfig.get_path("include")])
 
 # csrc/cpu/module.cpp picks among these at run time, so a wheel does not depend on its builder's CPU.
 AVX512 = "-mfma -mavx512f -mavx512bw -mavx512dq -mavx512vl"

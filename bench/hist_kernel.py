@@ -15,7 +15,12 @@ SHAPES += [(8, 14, 14, 64, 16)]
 
 def inputs(batch: int, height: int, width: int, channels: int, bins: int) -> list[Tensor]:
     weight = torch.randn(channels, channels, 3, 3) / (3 * channels**0.5)
-    return [torch.randn(batch, height, width, channels), weight, torch.randn(channels, bins), torch.rand(channels, bins) + 0.5]
+    return [
+        torch.randn(batch, height, width, channels),
+        weight,
+        torch.randn(channels, bins),
+        torch.rand(channels, bins) + 0.5,
+    ]
 
 
 def cost(batch: int, height: int, width: int, channels: int, bins: int) -> Cost:
@@ -26,4 +31,7 @@ def cost(batch: int, height: int, width: int, channels: int, bins: int) -> Cost:
 
 
 if __name__ == "__main__":
-    main(Operation("hist_kernel", SHAPES, inputs, cost, cdc_histogram, partial(histogram.reference, theta=0.7)), __doc__)
+    main(
+        Operation("hist_kernel", SHAPES, inputs, cost, cdc_histogram, partial(histogram.reference, theta=0.7)),
+        __doc__,
+    )

@@ -9,7 +9,15 @@ from torch import Tensor
 from fas.ops import style, style_loss
 
 SHAPES: list[Shape] = [(3, samples, 196, 768) for samples in (1, 8, 16, 4096)]
-SHAPES += [(2, 8, 196, 8), (3, 256, 196, 8), (2, 4096, 49, 16), (5, 8, 196, 64), (3, 8, 196, 192), (2, 8, 49, 1024), (5, 4, 196, 1024)]
+SHAPES += [
+    (2, 8, 196, 8),
+    (3, 256, 196, 8),
+    (2, 4096, 49, 16),
+    (5, 8, 196, 64),
+    (3, 8, 196, 192),
+    (2, 8, 49, 1024),
+    (5, 4, 196, 1024),
+]
 
 
 def token_space(tokens: Tensor) -> Tensor:
@@ -36,4 +44,7 @@ def cost(domains: int, samples: int, length: int, channels: int) -> Cost:
 
 if __name__ == "__main__":
     further = {"token-space": token_space}
-    main(Operation("style_kernel", SHAPES, inputs, cost, style_loss, style.reference, True, dict(further)), __doc__)
+    main(
+        Operation("style_kernel", SHAPES, inputs, cost, style_loss, style.reference, True, dict(further)),
+        __doc__,
+    )

@@ -25,4 +25,6 @@ def requiring_extra(extra: str, feature: str) -> Iterator[None]:
     try:
         yield
     except ImportError as error:
-        raise FasError(f"{feature} needs the '{extra}' extra ({error}). In a clone: pip install '.[{extra}]'") from error
+        raise FasError(
+            f"{feature} needs the '{extra}' extra ({error}). In a clone: pip install '.[{extra}]'"
+        ) from error

@@ -11,12 +11,14 @@ import types
 import typing
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from fas.errors import FasError, require_choice
 
 Kernels = Literal["auto", "cpp", "triton", "cuda", "reference"]
 Precision = Literal["auto", "fp32", "bf16", "fp16", "int8"]
+Split = Literal["train", "dev", "test", "all"]
 Level = Literal["video", "frame"]
 
 
@@ -101,6 +103,20 @@ class CropSettings(Checked):
     """The smallest face to look for, as a share of the frame's shorter side."""
     frames: int = _within(1, 100_000, 10)
     """Evenly spaced frames to keep from each video."""
+
+
+@dataclass(frozen=True)
+class SourceSettings:
+    """How to read a manifest."""
+
+    root: Path | None = None
+    """The folder that relative paths start from. By default the manifest's own."""
+    bonafide_label: int | None = None
+    """Where labels are numbers, the one that means bona fide. Every other is an attack."""
+    cropped: bool = False
+    """The images are face crops already, so no detector runs."""
+    skip_bad: bool = False
+    """Go on without files that are missing, listed twice or unreadable."""
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,1 @@
+"""From manifests and recordings to balanced batches of face crops."""

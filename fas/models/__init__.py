@@ -25,7 +25,9 @@ def create_model(
         settings: any field of `ModelSettings`, such as `backbone`, `pretrained`, `image_size` or
             `adapter={"kind": "convpass"}`.
     """
-    return build_model(from_dict(ModelSettings, {"method": method, **settings}), kernels, precision, torch.device(device))
+    return build_model(
+        from_dict(ModelSettings, {"method": method, **settings}), kernels, precision, torch.device(device)
+    )
 
 
 def build_model(settings: ModelSettings, kernels: str, precision: str, device: torch.device) -> Model:

@@ -75,7 +75,9 @@ class SCptlModel(Model):
         if self.count and self.depth > layers:
             raise FasError(f"prompts.depth is {self.depth}, but the towers have {layers} layers")
         sentences = options.bonafide, options.attack
-        self.text = TextTower(sentences, self.count, precision, width=width, heads=8, layers=layers, output_dim=FEATURES)
+        self.text = TextTower(
+            sentences, self.count, precision, width=width, heads=8, layers=layers, output_dim=FEATURES
+        )
         if file:
             with explaining_absence(settings.backbone_name, CLIP_REPOSITORY, file):
                 self.text.load(file)
@@ -121,7 +123,10 @@ class SCptlModel(Model):
         state = self.encoder.kernels, [(p.data_ptr(), p.is_inference() or p._version) for p in weights]
         if not self._remembered or self._remembered[0] != state:
             with torch.inference_mode(False), torch.no_grad():
-                self._remembered = state, self.text(None if tokens is None else self.tokens[:, None], self.encoder.kernels)
+                self._remembered = (
+                    state,
+                    self.text(None if tokens is None else self.tokens[:, None], self.encoder.kernels),
+                )
         return self._remembered[1]
 
     def train(self, mode: bool = True) -> "SCptlModel":

@@ -31,12 +31,19 @@ class AdaptedBlock(nn.Module):
 
     def __init__(self, block: Any, adapters: tuple[SAdapter, SAdapter] | None, grid: PatchGrid, placement: str) -> None:
         super().__init__()
-        self.norm1, self.attn, self.ls1, self.drop_path1 = block.norm1, block.attn, block.ls1, block.drop_path1
+        self.norm1, self.attn, self.ls1, self.drop_path1 = (
+            block.norm1,
+            block.attn,
+            block.ls1,
+            block.drop_path1,
+        )
         self.norm2, self.mlp, self.ls2, self.drop_path2 = block.norm2, block.mlp, block.ls2, block.drop_path2
         self.adapter_attn, self.adapter_mlp = adapters or (None, None)
         self.grid, self.placement = grid, placement
         concatenates = adapters and placement == "concat"
-        self.merge_attn, self.merge_mlp = (_summing_layer(a.up.out_features) for a in adapters or ()) if concatenates else (None, None)
+        self.merge_attn, self.merge_mlp = (
+            (_summing_layer(a.up.out_features) for a in adapters or ()) if concatenates else (None, None)
+        )
 
     def forward(self, x: Tensor, taps: Taps | None = None, **attention_options: Any) -> Tensor:
         normed = self.norm1(x)
@@ -49,7 +56,13 @@ class AdaptedBlock(nn.Module):
         return self._add(x, normed, self.drop_path2(self.ls2(branch)), self.adapter_mlp, self.merge_mlp, taps)
 
     def _add(
-        self, x: Tensor, normed: Tensor, branch: Tensor, adapter: SAdapter | None, merge: nn.Linear | None, taps: Taps | None
+        self,
+        x: Tensor,
+        normed: Tensor,
+        branch: Tensor,
+        adapter: SAdapter | None,
+        merge: nn.Linear | None,
+        taps: Taps | None,
     ) -> Tensor:
         if adapter is None:
             return x + branch

@@ -56,7 +56,9 @@ def _masks(block: AdaptedBlock, x: Tensor) -> Masks:
     return (first.draw_mask(x), second.draw_mask(x)) if first and second else (None, None)
 
 
-def _update(branch: Tensor, scale: nn.Module, adapter: SAdapter | None, hidden: Bottleneck | None, keep: Tensor | None) -> Update:
+def _update(
+    branch: Tensor, scale: nn.Module, adapter: SAdapter | None, hidden: Bottleneck | None, keep: Tensor | None
+) -> Update:
     up = Affine(adapter.up.weight, adapter.up.bias) if adapter else None
     return Update(branch, getattr(scale, "gamma", None), hidden, up, keep, adapter.dropout if adapter else 0.0)
 
@@ -129,7 +131,16 @@ class FusedBlocks:
     def _join(self, x: Tensor, update: Update, norm: nn.LayerNorm, adapter: SAdapter | None) -> Joined:
         down = Affine(adapter.down.weight, adapter.down.bias) if adapter else None
         prefix = min(self.prefix_tokens, x.shape[1])
-        return junction(x, update, Affine(norm.weight, norm.bias), norm.eps, down, prefix, self.dtype, kernels=self.kernels)
+        return junction(
+            x,
+            update,
+            Affine(norm.weight, norm.bias),
+            norm.eps,
+            down,
+            prefix,
+            self.dtype,
+            kernels=self.kernels,
+        )
 
     def _mix(self, block: AdaptedBlock, adapter: SAdapter | None, hidden: Bottleneck | None) -> Bottleneck | None:
         if not (adapter and hidden):

@@ -30,7 +30,13 @@ def reference(x: Tensor, first: Layer, second: Layer | None = None, quick: bool 
 
 
 def frozen_layers(
-    x: Tensor, first: Layer, second: Layer | None = None, quick: bool = False, *, int8: bool = False, kernels: str = "auto"
+    x: Tensor,
+    first: Layer,
+    second: Layer | None = None,
+    quick: bool = False,
+    *,
+    int8: bool = False,
+    kernels: str = "auto",
 ) -> Tensor:
     """`reference`, for weights of the type of `x`. With `int8`, the products are taken in 8 bits."""
     if select(kernels, x.device, x.dtype) != "cpp" or not x.numel():

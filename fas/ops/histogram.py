@@ -75,8 +75,7 @@ def _check(x: Tensor, weight: Tensor, centers: Tensor, widths: Tensor) -> None:
         )
     if not (1 <= channels <= MAX_CHANNELS and 1 <= bins[1] <= MAX_BINS):
         raise FasError(
-            f"cdc_histogram takes 1 to {MAX_CHANNELS} channels and 1 to {MAX_BINS} bins, "
-            f"not {channels} and {bins[1]}"
+            f"cdc_histogram takes 1 to {MAX_CHANNELS} channels and 1 to {MAX_BINS} bins, not {channels} and {bins[1]}"
         )
 
 

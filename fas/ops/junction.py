@@ -54,7 +54,13 @@ def quick_gelu(x: Tensor) -> Tensor:
 
 
 def reference(
-    residual: Tensor, update: Update, norm: Affine, eps: float, down: Affine | None, prefix_tokens: int, dtype: torch.dtype
+    residual: Tensor,
+    update: Update,
+    norm: Affine,
+    eps: float,
+    down: Affine | None,
+    prefix_tokens: int,
+    dtype: torch.dtype,
 ) -> Joined:
     total = residual
     if update.branch is not None:
@@ -94,13 +100,19 @@ def junction(
     return Joined(total, normed, Bottleneck(prefix, patches) if down else None)
 
 
-def _check(residual: Tensor, update: Update, norm: Affine, down: Affine | None, prefix: int, dtype: torch.dtype) -> None:
+def _check(
+    residual: Tensor, update: Update, norm: Affine, down: Affine | None, prefix: int, dtype: torch.dtype
+) -> None:
     batch, tokens, dim = residual.shape
     up_width, down_width = update.up.weight.shape[1] if update.up else 0, down.weight.shape[0] if down else 0
     if max(up_width, down_width) > MAX_WIDTH or not 0 <= prefix <= tokens or bool(update.up) != bool(update.hidden):
         raise FasError(f"junction: an adapter must be whole, and at most {MAX_WIDTH} wide")
     wide = native.sum_dtype(dtype)
-    expected = [(residual, residual.shape, wide), (update.branch, residual.shape, dtype), (update.scale, (dim,), wide)]
+    expected = [
+        (residual, residual.shape, wide),
+        (update.branch, residual.shape, dtype),
+        (update.scale, (dim,), wide),
+    ]
     expected += [(update.keep, (batch, tokens, up_width), torch.bool)]
     for pair, shapes in (
         (update.hidden, [(batch, prefix, up_width), (batch, tokens - prefix, up_width)]),
@@ -119,7 +131,10 @@ def _dense(*tensors: Tensor | None) -> list[Any]:
 
 def _sizes(tokens: Tensor, prefix_tokens: int, up_weight: Tensor | None, down_weight: Tensor | None) -> tuple[int, ...]:
     batch, count, dim = tokens.shape
-    widths = 0 if up_weight is None else up_weight.shape[1], 0 if down_weight is None else down_weight.shape[0]
+    widths = (
+        0 if up_weight is None else up_weight.shape[1],
+        0 if down_weight is None else down_weight.shape[0],
+    )
     return batch, count, prefix_tokens, dim, *widths
 
 

@@ -57,13 +57,26 @@ def _in_int8(weight: Tensor) -> Product:
 
     def multiply(x: Tensor, bias: Tensor | None) -> Tensor:
         rows, dtype = len(x), native.DTYPE_CODES[x.dtype]
-        tokens, ranges = torch.empty_like(x, dtype=torch.uint8), x.new_empty((2, rows), dtype=torch.float32).unbind()
+        tokens, ranges = (
+            torch.empty_like(x, dtype=torch.uint8),
+            x.new_empty((2, rows), dtype=torch.float32).unbind(),
+        )
         native.cpu("quantize", x, tokens, *ranges, None, rows, inputs, dtype)
         raw = torch.ops.onednn.qlinear_pointwise.default(
             tokens, 1.0, 0, packed, scales, zero_points, None, 1.0, 0, torch.float32, "none", [], ""
         )
         y = x.new_empty((rows, outputs))
-        native.cpu("dequantize", raw, *ranges, sums, no_bias if bias is None else bias.float(), y, rows, outputs, dtype)
+        native.cpu(
+            "dequantize",
+            raw,
+            *ranges,
+            sums,
+            no_bias if bias is None else bias.float(),
+            y,
+            rows,
+            outputs,
+            dtype,
+        )
         return y
 
     return multiply

@@ -15,11 +15,12 @@ from fas.ops.style import style_loss
 TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 3e-2}
 
 
-
 def _junction(branch: Tensor, residual: Tensor, hidden: Tensor, *layers: Tensor, kernels: str) -> Tensor:
     update = Update(branch, None, Bottleneck(hidden[:, :1], hidden[:, 1:]), Affine(*layers[:2]), hidden > 0, 0.5)
     norm = Affine(*residual.detach()[0, :2])
-    total, normed, narrow = junction(residual, update, norm, 1e-6, Affine(*layers[2:]), 1, branch.dtype, kernels=kernels)
+    total, normed, narrow = junction(
+        residual, update, norm, 1e-6, Affine(*layers[2:]), 1, branch.dtype, kernels=kernels
+    )
     return torch.cat([total, normed, torch.cat(narrow or (), 1)], 2)
 
 

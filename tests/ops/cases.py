@@ -23,27 +23,54 @@ def constant(shape, device, dtype):
 def junction_inputs(batch, dtype, tokens=7, prefix=2, dim=40, up=8, down=8):
     """The branch comes first, since it has the type under test."""
     wide = torch.float64 if dtype is torch.float64 else torch.float32
-    shapes = [(batch, tokens, dim), (batch, prefix, up), (batch, tokens - prefix, up), (dim, up), (dim,), (down, dim), (down,)]
+    shapes = [
+        (batch, tokens, dim),
+        (batch, prefix, up),
+        (batch, tokens - prefix, up),
+        (dim, up),
+        (dim,),
+        (down, dim),
+        (down,),
+    ]
     values = [torch.randn(shape, dtype=wide) for shape in shapes]
     values[5] /= dim**0.5
     return [torch.randn(batch, tokens, dim).to(dtype), *values]
 
 
-def call_junction(branch, residual, prefix, patches, up_weight, up_bias, down_weight, down_bias, *, kernels, without=()):
+def call_junction(
+    branch, residual, prefix, patches, up_weight, up_bias, down_weight, down_bias, *, kernels, without=()
+):
     batch, tokens, dim = residual.shape
     scale, weight, bias = residual.new_ones(3, dim).cumsum(1).cumsum(0).remainder(7).sub(3).div(4)
     keep = torch.arange(batch * tokens * prefix.shape[2], device=residual.device).view(batch, tokens, -1) % 5 > 0
-    parts = {"branch": branch, "scale": scale, "keep": keep, "hidden": Bottleneck(prefix, patches), "up": Affine(up_weight, up_bias)}
+    parts = {
+        "branch": branch,
+        "scale": scale,
+        "keep": keep,
+        "hidden": Bottleneck(prefix, patches),
+        "up": Affine(up_weight, up_bias),
+    }
     update = Update(**{name: part for name, part in parts.items() if name not in without}, dropout=0.2)
     down = None if "down" in without else Affine(down_weight, down_bias)
-    joined = junction(residual, update, Affine(weight, bias), 1e-6, down, prefix.shape[1], branch.dtype, kernels=kernels)
+    joined = junction(
+        residual, update, Affine(weight, bias), 1e-6, down, prefix.shape[1], branch.dtype, kernels=kernels
+    )
     return joined.total, joined.normed, *(joined.hidden or ())
 
 
 def call_layers(x, *, kernels, hidden=24, quick=False, int8=False):
     dim = x.shape[-1]
-    first, first_bias, second = (constant(shape, x.device, x.dtype) for shape in [(hidden or 9, dim), (hidden or 9,), (dim, hidden)])
-    return frozen_layers(x, Layer(first, first_bias), Layer(second, None) if hidden else None, quick, int8=int8, kernels=kernels)
+    first, first_bias, second = (
+        constant(shape, x.device, x.dtype) for shape in [(hidden or 9, dim), (hidden or 9,), (dim, hidden)]
+    )
+    return frozen_layers(
+        x,
+        Layer(first, first_bias),
+        Layer(second, None) if hidden else None,
+        quick,
+        int8=int8,
+        kernels=kernels,
+    )
 
 
 @dataclass(frozen=True)

@@ -26,7 +26,10 @@ def evaluate(function, inputs, upstream=None):
         generator = torch.Generator().manual_seed(1)
         noise = [torch.randint(-63, 64, output.shape, generator=generator) * 2 + 1 for output in outputs]
         upstream = [(value / 64).to(output) for value, output in zip(noise, outputs, strict=True)]
-    return [*(output.detach() for output in outputs), *torch.autograd.grad(outputs, inputs, upstream, materialize_grads=True)]
+    return [
+        *(output.detach() for output in outputs),
+        *torch.autograd.grad(outputs, inputs, upstream, materialize_grads=True),
+    ]
 
 
 def error(found, exact):

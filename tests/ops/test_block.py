@@ -31,7 +31,8 @@ class TestJunction:
         check(call_junction, backend, junction_inputs(1 if backend.emulated else 3, dtype, 50, 1, 192))
 
     @pytest.mark.parametrize(
-        "without", [("scale", "keep"), ("branch", "hidden", "up", "keep"), ("down",), ("hidden", "up", "keep", "down")]
+        "without",
+        [("scale", "keep"), ("branch", "hidden", "up", "keep"), ("down",), ("hidden", "up", "keep", "down")],
     )
     def test_absent_parts(self, use_backend, name, without):
         check(partial(call_junction, without=without), use_backend(name), junction_inputs(2, torch.float32))
@@ -44,13 +45,21 @@ class TestJunction:
         @given(st.integers(1, 4), st.integers(0, 3), st.integers(0, 30), st.integers(8, 150), widths, widths)
         def holds(batch, prefix, patches, dim, up, down):
             torch.manual_seed(0)
-            check(call_junction, backend, junction_inputs(batch, torch.float32, max(1, prefix + patches), prefix, dim, up, down))
+            check(
+                call_junction,
+                backend,
+                junction_inputs(batch, torch.float32, max(1, prefix + patches), prefix, dim, up, down),
+            )
 
         holds()
 
     @pytest.mark.parametrize("used", range(4))
     def test_outputs_that_no_loss_reads(self, use_backend, name, used):
-        check(lambda *inputs, kernels: call_junction(*inputs, kernels=kernels)[used], use_backend(name), junction_inputs(2, torch.float32))
+        check(
+            lambda *inputs, kernels: call_junction(*inputs, kernels=kernels)[used],
+            use_backend(name),
+            junction_inputs(2, torch.float32),
+        )
 
 
 @pytest.mark.parametrize("name", CPP)
@@ -65,7 +74,11 @@ def test_attention(use_backend, name, dtype, shape):
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(("hidden", "quick"), [(0, False), (67, False), (67, True)])
 def test_layers(use_backend, name, dtype, hidden, quick):
-    check(partial(call_layers, hidden=hidden, quick=quick), use_backend(name), [torch.randn(3, 99, 20).to(dtype) / 2])
+    check(
+        partial(call_layers, hidden=hidden, quick=quick),
+        use_backend(name),
+        [torch.randn(3, 99, 20).to(dtype) / 2],
+    )
 
 
 @pytest.mark.parametrize("name", ["junction", "attention", "layers"])

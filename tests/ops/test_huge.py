@@ -10,7 +10,10 @@ from tests.ops.support import evaluate, histogram_inputs
 
 
 @pytest.fixture(
-    params=[pytest.param("cpp", marks=pytest.mark.long), *(pytest.param(n, marks=pytest.mark.gpu) for n in ("triton", "cuda"))]
+    params=[
+        pytest.param("cpp", marks=pytest.mark.long),
+        *(pytest.param(n, marks=pytest.mark.gpu) for n in ("triton", "cuda")),
+    ]
 )
 def real_backend(request, use_backend):
     if request.param != "cpp":
@@ -26,7 +29,9 @@ def test_histogram_past_two_to_the_31(real_backend):
     x = last.new_zeros(2**31 // last.numel() + 2, 14, 14, 8)
     x[-1] = last[0]
     y, grad_x, *gradients = evaluate(function, [x, *parameters], [x])  # only the last map has a gradient
-    for found, expected in zip([y[-1:], grad_x[-1:], *gradients], evaluate(function, [last, *parameters], [last]), strict=True):
+    for found, expected in zip(
+        [y[-1:], grad_x[-1:], *gradients], evaluate(function, [last, *parameters], [last]), strict=True
+    ):
         torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
 
 

@@ -26,10 +26,15 @@ def check(backend, tokens):
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("shared_mean", [0, 10])
 def test_accuracy(every_backend, shape, dtype, shared_mean):
-    check(every_backend, (torch.randn(shape) + shared_mean * torch.randn(shape[-1])).to(every_backend.device, dtype))
+    check(
+        every_backend,
+        (torch.randn(shape) + shared_mean * torch.randn(shape[-1])).to(every_backend.device, dtype),
+    )
 
 
-@pytest.mark.parametrize("shape", [(3, 8, 196, 768), (5, 2, 196, 384), (2, 1, 700, 65), (2, 1, 150, 1030), (4, 300, 3, 5)])
+@pytest.mark.parametrize(
+    "shape", [(3, 8, 196, 768), (5, 2, 196, 384), (2, 1, 700, 65), (2, 1, 150, 1030), (4, 300, 3, 5)]
+)
 @pytest.mark.parametrize("shared_mean", [0, 30])
 def test_large_shapes(every_backend, shape, shared_mean):
     if every_backend.emulated:
@@ -47,7 +52,11 @@ def test_any_shape_type_and_layout(every_backend):
     shapes = st.tuples(st.integers(2, 5), st.integers(1, 3), st.integers(1, 40), st.integers(1, 140))
 
     @settings(max_examples=6 if every_backend.emulated else 60)
-    @given(shapes, st.sampled_from(DTYPES), st.sampled_from([layout for layout in LAYOUTS if layout is not expanded]))
+    @given(
+        shapes,
+        st.sampled_from(DTYPES),
+        st.sampled_from([layout for layout in LAYOUTS if layout is not expanded]),
+    )
     def holds(shape, dtype, layout):
         torch.manual_seed(0)
         check(every_backend, layout(torch.randn(shape).to(every_backend.device, dtype)))

@@ -30,7 +30,11 @@ def calls():
         yield True, cdc_histogram, histogram_inputs(2, 14, 14, 8, 1, dtype)
         yield True, style_loss, [torch.randn(3, 2, 196, 768).to(dtype)]
         yield True, call_junction, junction_inputs(2, dtype, 197, 1, 768)
-    yield True, partial(call_junction, without=("branch", "hidden", "up", "keep")), junction_inputs(1, dtype, 197, 1, 192)
+    yield (
+        True,
+        partial(call_junction, without=("branch", "hidden", "up", "keep")),
+        junction_inputs(1, dtype, 197, 1, 192),
+    )
     yield True, partial(call_junction, without=("down", "scale")), junction_inputs(1, dtype, 1, 1, 1024)
     yield False, call_junction, junction_inputs(1, torch.float32, 5, 0, 100, 64, 64)
     yield True, style_loss, [torch.randn(2, 2, 196, 8)]
@@ -48,7 +52,9 @@ def compile_launch(kernel, arguments, constants, capability):
         if value is None or (plain and value == 1):
             constants[parameter.name] = value
             continue
-        signature[parameter.name] = POINTERS[value.dtype] if torch.is_tensor(value) else {int: "i32", float: "fp32"}[type(value)]
+        signature[parameter.name] = (
+            POINTERS[value.dtype] if torch.is_tensor(value) else {int: "i32", float: "fp32"}[type(value)]
+        )
         if torch.is_tensor(value) or (plain and value % 16 == 0):
             attributes[(parameter.num,)] = [["tt.divisibility", 16]]
     source = ASTSource(kernel, signature, constants, attributes)
@@ -59,7 +65,12 @@ def compile_launch(kernel, arguments, constants, capability):
         usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin], text=True)
     registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
     tensor_cores = "mma" in compiled.asm["ptx"]
-    return {"registers": registers, "spilled": stack, "shared": compiled.metadata.shared, "tensor_cores": tensor_cores}
+    return {
+        "registers": registers,
+        "spilled": stack,
+        "shared": compiled.metadata.shared,
+        "tensor_cores": tensor_cores,
+    }
 
 
 def main(capability):

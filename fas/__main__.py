@@ -1,0 +1,5 @@
+import sys
+
+from fas.cli import main
+
+sys.exit(main())

@@ -1,0 +1,67 @@
+"""Results on standard output, for people or as JSON."""
+
+import dataclasses
+import json
+import math
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
+
+from fas.settings import Level
+
+if TYPE_CHECKING:
+    from fas.evaluation import Scores
+
+
+def printable(text: str) -> str:
+    """A file's name must not be able to move the cursor or fake a line."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def print_table(rows: Iterable[Sequence[object]]) -> None:
+    cells = [[printable(str(cell)) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+
+
+def print_metrics(
+    scores: "Scores", threshold: float | None, level: Level = "video", species: str = "attack_type",
+    resamples: int = 1000, as_json: bool = False,
+) -> None:  # fmt: skip
+    from fas.evaluation.metrics import intervals, measure, percent
+
+    level = level if any(scores.column("video")) else "frame"
+    scores = scores.at(level)
+    found, bounds = measure(scores, threshold, species), intervals(scores, threshold, species, resamples)
+    if scores.from_bob and threshold is not None:  # back in the file's own terms
+        found = dataclasses.replace(found, threshold=-math.nextafter(threshold, -math.inf) + 0.0)
+    if as_json:
+        print(json.dumps(dataclasses.asdict(found) | {"level": level, "intervals": bounds}))
+        return
+    at = "no threshold" if found.threshold is None else f"threshold {found.threshold:.6g}"
+    print(f"{found.bonafide:,} bona fide and {found.attacks:,} attack {level}s, at {at}")
+    names = {
+        "auc": "AUC",
+        "eer": "EER",
+        "hter": "HTER",
+        "apcer": "APCER, worst type",
+        "bpcer": "BPCER",
+        "acer": "ACER",
+    }
+    rows = [
+        (
+            name,
+            percent(getattr(found, key)),
+            f"95% interval {percent(span[0])} to {percent(span[1])}" if (span := bounds[key]) else "",
+        )
+        for key, name in names.items()
+    ]
+    details = {f"APCER of {kind}": rate for kind, rate in found.apcer_by_type.items()}
+    details |= {f"BPCER at APCER {100 * float(limit):g}%": rate for limit, rate in found.bpcer_at_apcer.items()}
+    details["TPR at 1% FPR, attack positive"] = found.attack_tpr_at_1pct_fpr
+    details["TPR at 1% FPR, bona fide positive"] = found.bonafide_tpr_at_1pct_fpr
+    print_table([*rows, *((name, percent(rate), "") for name, rate in details.items())])
+    if found.bonafide_failures or found.attack_failures:
+        print(
+            f"Not in these rates: {found.bonafide_failures:,} bona fide and {found.attack_failures:,} attack {level}s with no score (no face)"
+        )

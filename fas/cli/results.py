@@ -1,0 +1,179 @@
+"""fas evaluate, fas metrics, fas calibrate and fas report."""
+
+import dataclasses
+import json as json_format
+import math
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal
+
+from fas.cli.parsing import Running, Runtime, Source
+from fas.cli.printing import print_metrics
+from fas.errors import FasError
+from fas.files import locked, require_distinct
+from fas.settings import Level, SourceSettings, Split
+
+if TYPE_CHECKING:
+    from fas.evaluation import Scores
+    from fas.training.run import Checkpoint
+
+Species = Literal["attack_type", "instrument"]
+
+
+def _score(
+    run: Path,
+    manifest: Path,
+    domain: str | None,
+    split: Split | None,
+    runtime: Runtime,
+    reading: SourceSettings,
+) -> "tuple[Checkpoint, Scores]":
+    from fas.data.dataset import open_dataset
+    from fas.progress import log
+    from fas.training.scoring import score
+
+    detector = runtime.load(run)
+    data = open_dataset([manifest], reading, detector.crop).select(domain, split)
+    seen = {sample.domain for sample in data.samples if sample.split != "test"} & set(detector.checkpoint.domains)
+    if seen:
+        log.warning(
+            f"The run was trained on {', '.join(sorted(seen))}. Recordings that it has seen make these figures too good"
+        )
+    return detector.checkpoint, score(detector.model, data)
+
+
+def evaluate(
+    run: Path, manifest: Path, /, level: Level = "video", domain: str | None = None, split: Split | None = None,
+    scores: Path | None = None, bob: bool = False, json: bool = False, species: Species = "attack_type",
+    resamples: int = 1000, runtime: Running = Runtime(), reading: Source = SourceSettings(),
+) -> None:  # fmt: skip
+    """Scores a manifest, and prints the metrics at the run's own threshold.
+
+    Args:
+        run: A run folder.
+        manifest: Prepared or raw.
+        level: A video's score is the mean of its frames'.
+        domain: Only this domain's rows.
+        split: Only these rows. By default the test split where there is one, and otherwise all.
+        scores: Write each frame's score to this CSV file.
+        bob: Write it in bob's form, where a high score means bona fide.
+        json: Print one JSON object, with rates as fractions.
+        species: The column that tells attack types apart.
+        resamples: For the intervals. 0 skips them.
+    """
+    from fas.evaluation import write_scores
+
+    if scores:
+        require_distinct(scores, manifest, manifest / "manifest.csv", run, *run.glob("*.safetensors"))
+    checkpoint, found = _score(run, manifest, domain, split, runtime, reading)
+    if scores:
+        write_scores(scores, found, bob)
+    print_metrics(found, checkpoint.threshold, level, species, resamples, json)
+
+
+def metrics(
+    scores: Path, /, threshold: float | None = None, dev: Path | None = None, level: Level = "video", json: bool = False,
+    species: Species = "attack_type", resamples: int | None = None, bonafide_label: int | None = None,
+) -> None:  # fmt: skip
+    """Prints the metrics of a score file: ours, where a high score means attack, or bob's.
+
+    Args:
+        scores: A CSV file with label and score columns.
+        threshold: In the file's own terms. By default 0.5, if the scores are probabilities of attack.
+        dev: Instead, take the threshold at this score file's EER.
+        level: A video's score is the mean of its frames'.
+        json: Print one JSON object, with rates as fractions.
+        species: The column that tells attack types apart.
+        resamples: For the intervals. By default 1000, or none past 100,000 scores.
+        bonafide_label: Where labels are numbers, the one that means bona fide.
+    """
+    from fas.evaluation import eer_threshold, read_scores
+    from fas.progress import log
+
+    if threshold is not None and (dev or not math.isfinite(threshold)):
+        raise FasError("--threshold takes a finite number, and cannot go with --dev")
+    found = read_scores(scores, bonafide_label)
+    if dev:
+        development = read_scores(dev, bonafide_label)
+        if development.from_bob != found.from_bob:
+            raise FasError(f"only one of {scores} and {dev} is in bob's form, so their scores point opposite ways")
+        if (threshold := eer_threshold(development.at(level))) is None:
+            raise FasError(f"{dev} has no EER threshold: it needs both classes, and scores that differ")
+    elif threshold is not None and found.from_bob:  # bob accepts a score that equals the threshold
+        threshold = math.nextafter(-threshold, math.inf)
+    elif threshold is None and not (found.from_bob or (found.values < 0).any() or (found.values > 1).any()):
+        threshold = 0.5
+    if threshold is None:
+        log.info("These scores are not probabilities of attack, so the rates at a threshold need --threshold or --dev")
+    if resamples is None and not (resamples := 1000 * (len(found.values) <= 100_000)):
+        log.info("Intervals take a while for so many scores. Ask for them with --resamples 1000")
+    print_metrics(found, threshold, level, species, resamples, json)
+
+
+def calibrate(
+    run: Path, manifest: Path, /, apcer: float, save: bool = False, level: Level = "video", domain: str | None = None,
+    split: Split | None = None, json: bool = False, runtime: Running = Runtime(), reading: Source = SourceSettings(),
+) -> None:  # fmt: skip
+    """Finds the threshold at which every attack type is missed at most so often, and what that costs.
+
+    Args:
+        run: A run folder.
+        manifest: Recordings that the run was not trained on.
+        apcer: As a fraction, such as 0.01.
+        save: Make it the run's threshold, for predict, evaluate and export.
+        level: Whether verdicts will be on videos or on single frames.
+        domain: Only this domain's rows.
+        split: Only these rows. By default the test split where there is one, and otherwise all.
+        json: Print one JSON object.
+    """
+    from fas.evaluation import calibrate as find_threshold
+    from fas.evaluation.metrics import percent
+
+    if save and not run.is_dir():
+        raise FasError("--save needs the run's folder")
+    checkpoint, scores = _score(run, manifest, domain, split, runtime, reading)
+    found = find_threshold(scores.at(level), apcer)
+    if save:
+        with locked(run):
+            source = f"calibrated for an APCER of {apcer:g}, by {level}"
+            dataclasses.replace(checkpoint, threshold=found.threshold, threshold_source=source).write(run)
+    if json:
+        print(json_format.dumps(dataclasses.asdict(found) | {"saved": save}))
+        return
+    print(f"Threshold {found.threshold!r}")
+    for name, rate, (low, high) in (
+        ("APCER", found.apcer, found.apcer_interval),
+        ("BPCER", found.bpcer, found.bpcer_interval),
+    ):
+        print(f"{name} {percent(rate)}, 95% interval {percent(low)} to {percent(high)}")
+    print(
+        f"Saved in {run}, in place of {checkpoint.threshold!r}"
+        if save
+        else "The run is unchanged. Add --save to use this threshold"
+    )
+
+
+def report(
+    run: Path,
+    /,
+    out: Path | None = None,
+    faces: bool = False,
+    device: str = "auto",
+    weights: str | None = None,
+) -> None:
+    """Writes one self-contained HTML page about a run.
+
+    Args:
+        run: A run folder.
+        out: The page. By default RUN/report.html.
+        faces: Include pictures of faces. Most data sets forbid sharing them.
+        device: cpu, cuda, cuda:1 and so on.
+        weights: A local file of the backbone's weights, instead of a download.
+    """
+    from fas.evaluation.report import write_report
+    from fas.training.processes import choose_device
+
+    if not run.is_dir():
+        raise FasError(f"{run} is not a run folder")
+    require_distinct(out := out or run / "report.html", *run.glob("*.safetensors"))
+    write_report(run, out, choose_device(device), faces, weights)
+    print(out)

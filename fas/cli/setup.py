@@ -1,0 +1,90 @@
+"""fas demo and fas doctor."""
+
+from pathlib import Path
+
+from fas.cli.printing import print_metrics, print_table
+from fas.settings import Kernels, SourceSettings, TrainSettings
+
+SIMULATED = (
+    "The demo's data is simulated from two photographs. It shows that the pipeline works. "
+    "Its model protects nothing, and its figures say nothing about real attacks."
+)
+
+
+def demo(out: Path = Path("fas-demo"), steps: int = 80, kernels: Kernels = "auto", weights: str | None = None) -> None:
+    """Trains pretrained ViT-Tiny on three simulated cameras, and reports on a fourth.
+
+    Args:
+        out: Folder for the data, the run and the report.
+        steps: Optimiser steps.
+        kernels: The backend of the fused operations.
+        weights: A local file of ViT-Tiny's weights, instead of a download.
+    """
+    from fas.data.dataset import open_dataset
+    from fas.data.manifest import read_manifest
+    from fas.data.prepare import prepare
+    from fas.data.simulate import write_simulated_data
+    from fas.evaluation.report import write_report
+    from fas.settings import CropSettings
+    from fas.training.loop import Task, train
+    from fas.training.processes import choose_device
+
+    print(SIMULATED, flush=True)
+    crops = prepare(read_manifest(write_simulated_data(out / "frames")), out / "data", CropSettings(detector="none"))
+    settings = TrainSettings(
+        backbone="vit_tiny_patch16_224",
+        weights=weights,
+        steps=steps,
+        batch_size=18,
+        lr=5e-4,
+        target="webcam",
+        kernels=kernels,
+    )
+    checkpoint, scores = train(
+        settings, Task.from_manifest(open_dataset([crops], SourceSettings()), settings.target), out / "run"
+    )
+    assert scores is not None
+    print("\nOn the simulated camera that training never saw:")
+    print_metrics(scores, checkpoint.threshold)
+    write_report(out / "run", out / "report.html", choose_device("auto"), faces=True, weights=weights, notice=SIMULATED)
+    print(f"\nThe report is {out / 'report.html'}\n{SIMULATED}")
+
+
+def doctor() -> int:
+    """Lists the kernel backends, and compares each one that can run with the float64 reference."""
+    import torch
+
+    import fas
+    from fas.models.precision import compute_dtype, has_int8
+    from fas.ops import native
+    from fas.ops.backends import obstacle, select
+    from fas.ops.selfcheck import check
+
+    print(f"fas {fas.__version__}, torch {torch.__version__}, {torch.get_num_threads()} threads")
+    cpu, failed = torch.device("cpu"), False
+    gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+    rows = [("backend", "device", "state")]
+    for backend, device in [
+        ("cpp", cpu),
+        *((name, device) for device in gpus or [cpu] for name in ("triton", "cuda")),
+    ]:
+        if reason := obstacle(backend, device):
+            state, failed = f"unavailable: {reason}", failed or backend == "cpp"
+        elif (result := check(backend, device)).fault:
+            state, failed = f"WRONG: {result.fault}", True
+        else:
+            state = f"agrees with the reference to {result.error:.1e}"
+            state += f", using {native.cpu_module().__name__.rpartition('.')[2]}" if backend == "cpp" else ""
+        rows.append((backend, str(device), state))
+    print_table(rows)
+    for device in (cpu, *gpus):
+        dtype = compute_dtype("auto", device)
+        name = (
+            torch.cuda.get_device_name(device)
+            if device.type == "cuda"
+            else f"int8 {'is' if has_int8() else 'is not'} available"
+        )
+        print(
+            f"On {device}, auto means {select('auto', device, dtype)} kernels in {str(dtype).removeprefix('torch.')} ({name})"
+        )
+    return int(failed)

@@ -1,0 +1,71 @@
+"""Finds faces and cuts them out. Preparation and prediction share this, so both see the same pixels."""
+
+import functools
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+
+from fas.settings import CropSettings
+
+Box = tuple[int, int, int, int]  # left, top, right, bottom
+
+# Frames are shrunk until the smallest wanted face is this many pixels: the size of MTCNN's second stage.
+DETECTED_FACE = 24
+
+
+@functools.cache
+def _mtcnn() -> Any:
+    import torch
+    from facenet_pytorch import MTCNN
+
+    with torch.random.fork_rng([]), torch.inference_mode(False):  # building it draws start values
+        return MTCNN(min_face_size=DETECTED_FACE, select_largest=True).eval().requires_grad_(False)
+
+
+def find_faces(image: Image.Image, settings: CropSettings) -> list[Box]:
+    """Boxes inside the image, the largest first."""
+    if settings.detector == "none":
+        return [(0, 0, *image.size)]
+    if min(image.size) < DETECTED_FACE:
+        return []
+    scale = min(1.0, DETECTED_FACE / (settings.min_face * min(image.size)))
+    small = image.resize((round(image.width * scale), round(image.height * scale)), Image.Resampling.BOX)
+    found, _ = _mtcnn().detect(small)
+    scales = [image.width / small.width, image.height / small.height] * 2
+    boxes = (clamped(image, *(corners * scales)) for corners in ([] if found is None else found))
+    return [box for box in boxes if box]
+
+
+def clamped(image: Image.Image, left: float, top: float, right: float, bottom: float) -> Box | None:
+    """The part of a box that lies in the image, if any does."""
+    box = (
+        max(round(left), 0),
+        max(round(top), 0),
+        min(round(right), image.width),
+        min(round(bottom), image.height),
+    )
+    return box if box[0] < box[2] and box[1] < box[3] else None
+
+
+def given_box(image: Image.Image, source: str) -> Box | None:
+    """The box that a sample's `box` column stands for. None if there is none, or it is unusable."""
+    if source == "whole":
+        return 0, 0, *image.size
+    if source == "trim":  # CASIA-SURF's black borders
+        return image.getbbox()
+    try:
+        a, b, c, d = map(float, Path(source).read_text().replace(",", " ").split()[:4])
+        if source.endswith("_BB.txt"):  # CelebA-Spoof: x, y, width and height, on a scale of 224
+            across, down = image.width / 224, image.height / 224
+            return clamped(image, a * across, b * down, (a + c) * across, (b + d) * down)
+        return clamped(image, a, b, c, d)
+    except (OSError, ValueError, OverflowError):
+        return None
+
+
+def cut(image: Image.Image, box: Box, settings: CropSettings) -> Image.Image:
+    left, top, right, bottom = box
+    across, down = settings.margin * (right - left), settings.margin * (bottom - top)
+    region = clamped(image, left - across, top - down, right + across, bottom + down)
+    return image.crop(region).resize((settings.size, settings.size), Image.Resampling.BILINEAR)

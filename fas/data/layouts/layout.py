@@ -1,0 +1,99 @@
+"""A layout says which files under a folder belong to a data set, and what their paths mean."""
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from fas.data.images import is_media
+from fas.data.manifest import Sample, listing
+from fas.data.video import evenly_spaced
+from fas.errors import FasError
+from fas.labels import ATTACK, BONAFIDE
+from fas.progress import log
+
+Fields = dict[str, Any]  # of a Sample. An attack_type makes it an attack
+
+
+def media_files(root: Path) -> list[str]:
+    """Relative paths in natural order, so that frame 10 follows frame 9. Hidden files are passed over."""
+    if not root.is_dir():
+        raise FasError(f"{root} is not a folder")
+    found, seen = [], set()
+    for folder, folders, files in os.walk(root, followlinks=True):
+        if (real := os.path.realpath(folder)) in seen:  # a link back up
+            folders.clear()
+            continue
+        seen.add(real)
+        folders[:] = sorted(name for name in folders if not name.startswith((".", "__MACOSX")))
+        inside = folder[len(str(root)) :].strip("/")
+        found += [f"{inside}/{name}".lstrip("/") for name in files if is_media(name) and not name.startswith(".")]
+    return sorted(found, key=lambda path: re.sub(r"\d+", lambda number: number[0].zfill(12), path))
+
+
+def make_sample(path: str, domain: str, fields: Fields) -> Sample:
+    """Subjects are named with their data set, since every one numbers its own from 1."""
+    subject = f"{domain}/{fields['subject']}" if fields.get("subject") else ""
+    label = ATTACK if fields.get("attack_type") else BONAFIDE
+    return Sample(**{"path": path, "domain": domain, "label": label} | fields | {"subject": subject})
+
+
+@dataclass(frozen=True)
+class Layout:
+    """An official download.
+
+    Args:
+        patterns: for the end of a file's path, each with the function that describes a match.
+        expected: bona fide and attack recordings in the whole release, where that is known.
+        ignored: files that the release has but the benchmark does not use.
+        lists: reads the release's own lists, given the root and the samples so far, and returns the samples.
+        frame_folders: videos come as folders of every frame, to be thinned like video files.
+    """
+
+    name: str
+    patterns: dict[str, Callable[[re.Match[str]], Fields]]
+    expected: tuple[int, int] | None = None
+    ignored: str = "(?!)"
+    lists: Callable[[Path, list[Sample]], list[Sample]] | None = None
+    frame_folders: bool = False
+
+    def describe(self, path: str) -> Fields | None:
+        for pattern, describe in self.patterns.items():
+            if match := re.search(f"(?:^|/)(?:{pattern})$", path):
+                return describe(match)
+        return None
+
+    def read(self, root: Path, frames: int) -> list[Sample]:
+        root, samples, strangers = root.resolve(), [], []
+        for name in media_files(root):
+            if re.search(self.ignored, name):
+                continue
+            if (fields := self.describe(f"{root.name}/{name}")) is None:
+                strangers.append(name)
+            else:
+                samples.append(make_sample(f"{root}/{name}", self.name, fields))
+        if self.lists:
+            samples = self.lists(root, samples)
+        if not samples:
+            raise FasError(f"{root} has no file in the layout of {self.name}{listing(strangers, 3)}")
+        known = {sample.path for sample in samples}
+        if strangers := [name for name in strangers if f"{root}/{name}" not in known]:
+            log.warning(
+                f"{len(strangers):,} files under {root} are not part of {self.name}, and are left out:{listing(strangers, 10)}"
+            )
+        return _thinned(samples, frames) if self.frame_folders else samples
+
+
+def _thinned(samples: list[Sample], frames: int) -> list[Sample]:
+    videos = defaultdict(list)
+    for sample in samples:
+        videos[sample.recording].append(sample)
+    return [replace(video[i], frame=str(i)) for video in videos.values() for i in evenly_spaced(len(video), frames)]
+
+
+def find_lists(root: Path, *names: str) -> list[Path]:
+    """Files with these names or patterns, in the root or a few folders down."""
+    return [path for name in names for depth in range(4) for path in sorted(root.glob("*/" * depth + name))]

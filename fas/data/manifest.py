@@ -1,0 +1,118 @@
+"""The manifest: one row for each image or video, with its label and where it belongs."""
+
+import dataclasses
+import os
+import unicodedata
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from fas.errors import FasError
+from fas.labels import NAMES, parse_label
+from fas.tables import read_table
+
+Person = tuple[str, ...]
+
+SPLITS = {"": "", "train": "train", "training": "train", "test": "test", "testing": "test", "eval": "test"}
+SPLITS |= dict.fromkeys(("dev", "devel", "development", "val", "valid", "validation"), "dev")
+
+
+@dataclass(frozen=True, slots=True)
+class Sample:
+    path: str  # absolute
+    label: int
+    domain: str = ""
+    video: str = ""
+    subject: str = ""
+    attack_type: str = ""
+    instrument: str = ""  # a finer attack type, where a data set has one
+    split: str = ""  # train, dev, test, or empty
+    box: str = ""  # empty to detect the face; "whole" or "trim" for a ready crop; or a data set's box file
+    source: str = ""  # of a crop: the file, and the frame, that it was cut from
+    frame: str = ""
+
+    @property
+    def recording(self) -> tuple[str, str]:
+        """Frames of one video share this. A still image is a recording of its own."""
+        return self.domain, self.video or self.source or self.path
+
+    @property
+    def person(self) -> Person:
+        """What must not lie on both sides of a split. One subject may face several cameras."""
+        return (self.subject,) if self.subject else self.recording
+
+
+FIELDS = tuple(field.name for field in dataclasses.fields(Sample))
+_OPTIONAL = ("instrument", "box", "source", "frame")
+
+
+def _split(text: str) -> str:
+    if text.lower() not in SPLITS:
+        raise ValueError(f"the split {text!r} is none of train, dev (val) and test")
+    return SPLITS[text.lower()]
+
+
+def locate(text: str, root: str) -> str:
+    """An absolute path, from one that may have Windows separators or another system's form of accents."""
+    path = os.path.abspath(os.path.join(root, os.path.expanduser(text.replace("\\", "/"))))  # noqa: PTH100, PTH111, PTH118
+    if path.isascii():
+        return path
+    forms = (path, unicodedata.normalize("NFC", path), unicodedata.normalize("NFD", path))
+    return next((form for form in forms if Path(form).exists()), path)
+
+
+def read_manifest(path: Path, root: Path | None = None, bonafide_label: int | None = None) -> list[Sample]:
+    """Paths are absolute, or relative to `root`, which is by default the manifest's folder."""
+    table = read_table(path, ("path", "label"))
+    folder = str((root or path.parent).resolve())
+    columns: dict[str, list[Any]] = {name: table.column(name) for name in FIELDS}
+    if "" in columns["path"]:
+        raise table.error(columns["path"].index(""), "the path is empty")
+    columns["path"] = [locate(text, folder) for text in columns["path"]]
+    columns["label"] = table.translate("label", lambda text: parse_label(text, bonafide_label))
+    columns["split"] = table.translate("split", _split)
+    for name in ("domain", "video", "subject", "attack_type", "instrument"):
+        columns[name] = table.translate(name, lambda text: unicodedata.normalize("NFC", text))
+    samples = list(map(Sample, *columns.values()))
+    if (row := _first_conflict(samples)) is not None:
+        raise table.error(row, f"video {samples[row].video!r} has both labels. Give each recording a name of its own")
+    for name in ("domain", "attack_type"):
+        spellings: dict[str, str] = {}
+        for value in dict.fromkeys(columns[name]):
+            if (other := spellings.setdefault(value.casefold(), value)) != value:
+                raise table.error(columns[name].index(value), f"the {name} {value!r} is spelled {other!r} further up")
+    return samples
+
+
+def _first_conflict(samples: list[Sample]) -> int | None:
+    labels: dict[tuple[str, str], int] = {}
+    return next(
+        (i for i, s in enumerate(samples) if s.video and labels.setdefault(s.recording, s.label) != s.label),
+        None,
+    )
+
+
+def as_columns(samples: Sequence[Sample], relative_to: Path | None = None) -> dict[str, list[Any]]:
+    """For `write_table`. Optional columns that are empty throughout are left out."""
+    columns = {name: [getattr(sample, name) for sample in samples] for name in FIELDS}
+    columns["label"] = [NAMES[label] for label in columns["label"]]
+    if relative_to:
+        columns["path"] = [path.removeprefix(f"{relative_to}/") for path in columns["path"]]
+    return {name: column for name, column in columns.items() if name not in _OPTIONAL or any(column)}
+
+
+def by_class(samples: Iterable[Sample]) -> str:
+    labels = [sample.label for sample in samples]
+    return f"{labels.count(0):,} bona fide and {labels.count(1):,} attack"
+
+
+def listing(items: Sequence[str], most: int = 50) -> str:
+    more = [f"... and {len(items) - most:,} more"] if len(items) > most else []
+    return "".join(f"\n  {item}" for item in [*items[:most], *more])
+
+
+def in_domain(samples: Sequence[Sample], domain: str) -> list[Sample]:
+    if found := [sample for sample in samples if sample.domain == domain]:
+        return found
+    raise FasError(f"no domain is named {domain!r}. There are: {', '.join(sorted({s.domain for s in samples}))}")

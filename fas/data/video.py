@@ -1,0 +1,133 @@
+"""Frames of videos and cameras, upright. A frame's number is its place in decoding order from the start."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from fractions import Fraction
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from fas.errors import FasError, requiring_extra
+
+MAX_PIXELS = 8192 * 4320
+MAX_FRAMES = 1_000_000
+
+Frames = Iterator[tuple[int, Image.Image]]
+
+
+def evenly_spaced(total: int, count: int) -> list[int]:
+    """The middles of `count` equal parts; every frame of a shorter clip."""
+    count = min(total, count)
+    return [(2 * part + 1) * total // (2 * count) for part in range(count)]
+
+
+@contextmanager
+def _opened(source: str, camera: bool = False) -> Iterator[tuple[Any, Any]]:
+    import av
+
+    try:
+        # "file:" keeps a name with a colon from being taken for a network address.
+        with (
+            av.open(source, format="v4l2")
+            if camera
+            else av.open(f"file:{source}", metadata_errors="ignore") as container
+        ):
+            if not container.streams.video:
+                raise FasError(f"cannot read {source}: it has no video stream")
+            stream = container.streams.video[0]
+            if stream.width * stream.height > MAX_PIXELS or stream.frames > MAX_FRAMES:
+                raise FasError(f"{source} is past the limit of 8192 x 4320 pixels or {MAX_FRAMES:,} frames")
+            yield container, stream
+    except av.FFmpegError as error:
+        raise FasError(f"cannot read {source}: {error.strerror}") from error
+
+
+def _decoded(source: str, threads: int, camera: bool = False) -> Iterator[Any]:
+    """Every frame that decodes. A damaged or cut-off packet costs only its own frames."""
+    import av
+
+    with _opened(source, camera) as (container, stream):
+        stream.thread_type, stream.thread_count = "AUTO", threads
+        for packet in container.demux(stream):
+            try:
+                yield from packet.decode()
+            except av.InvalidDataError:
+                continue
+
+
+def _upright(frame: Any) -> Image.Image:
+    """PyAV never rotates, and reports the container's tag as degrees counterclockwise."""
+    image = Image.fromarray(frame.to_ndarray(format="rgb24"))
+    return image.rotate(round(frame.rotation / 90) * 90, expand=True) if frame.rotation else image
+
+
+def all_frames(source: str, camera: bool = False) -> Frames:
+    if source.lower().endswith(".hdf5"):
+        yield from _hdf5_frames(source, MAX_FRAMES)
+        return
+    yield from enumerate(map(_upright, _decoded(source, 1 if camera else 0, camera)))
+
+
+def spaced_frames(source: str, count: int, threads: int = 0) -> Iterator[tuple[int, Image.Image] | None]:
+    """`count` evenly spaced frames. Only those are converted.
+
+    Headers miscount and seeks are inexact, so the spacing rests on the number of packets, and decoding
+    checks it. Where fewer frames decode, this yields None, to say "start again", and then the right ones.
+    """
+    if source.lower().endswith(".hdf5"):
+        yield from _hdf5_frames(source, count)
+        return
+    with _opened(source) as (container, stream):
+        total = sum(1 for packet in container.demux(stream) if packet.size and not packet.is_discard)
+    for _ in range(2):
+        wanted, decoded = set(evenly_spaced(total, count)), 0
+        for decoded, frame in enumerate(_decoded(source, threads), 1):
+            if decoded - 1 in wanted:
+                yield decoded - 1, _upright(frame)
+        if not decoded:
+            raise FasError(f"cannot read {source}: no frame decodes")
+        if decoded == total:
+            return
+        total = decoded
+        yield None
+
+
+def _hdf5_frames(source: str, count: int) -> Frames:
+    """WMCA's RGB files: a group for each frame, holding an `array` with its channels first."""
+    with requiring_extra("hdf5", "Reading WMCA"):
+        import h5py
+    try:
+        with h5py.File(source) as file:
+            names = [name for name in file if isinstance(file[name], h5py.Group) and "array" in file[name]]
+            names.sort(key=lambda name: [int(number) for number in re.findall(r"\d+", name)])
+            if not names:
+                raise OSError("it holds no frames")
+            for index in evenly_spaced(len(names), count):
+                array = file[names[index]]["array"]
+                if array.ndim != 3 or array.shape[0] != 3 or array.dtype != np.uint8:
+                    raise OSError(f"its frames are {array.dtype} {array.shape}, not the RGB release's")
+                yield index, Image.fromarray(array[()].transpose(1, 2, 0))
+    except OSError as error:
+        raise FasError(f"cannot read {source}: {error}") from error
+
+
+def write_video(path: Path, frames: Iterator[Image.Image], rate: Fraction | int) -> None:
+    import av
+
+    with av.open(f"file:{path}", "w", format="mp4") as container:
+        stream = container.add_stream("libx264", rate, options={"preset": "veryfast"})
+        for number, image in enumerate(frames):
+            if not number:  # H.264 wants even sides
+                stream.width, stream.height = image.width // 2 * 2, image.height // 2 * 2
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(np.asarray(image), format="rgb24")))
+        container.mux(stream.encode())
+
+
+def frame_rate(source: str) -> Fraction | int:
+    if source.lower().endswith(".hdf5"):
+        return 25
+    with _opened(source) as (_, stream):
+        return Fraction(stream.average_rate or 25).limit_denominator(1001)

@@ -1,0 +1,28 @@
+"""Label 0 is bona fide and 1 is attack. A score is the probability of attack. Polarity is never guessed."""
+
+import re
+
+BONAFIDE, ATTACK = 0, 1
+NAMES = ("bonafide", "attack")
+
+_BONAFIDE_WORDS = ("bonafide", "real", "live", "genuine", "authentic")
+_ATTACK_WORDS = ("attack", "attacks", "spoof", "spoofed", "spoofing", "fake", "print", "replay", "mask")
+WORDS = dict.fromkeys(_BONAFIDE_WORDS, BONAFIDE) | dict.fromkeys(_ATTACK_WORDS, ATTACK)
+
+
+def word_label(text: str) -> int | None:
+    return WORDS.get(re.sub(r"[\s_-]", "", text.lower()))
+
+
+def parse_label(text: str, bonafide_label: int | None) -> int:
+    """A word; or a number, if `bonafide_label` says which number is bona fide."""
+    if (label := word_label(text)) is not None:
+        return label
+    if not re.fullmatch(r"[+-]?\d+([.,]0*)?", text):
+        raise ValueError(f"the label {text!r} is neither bonafide (real, live, genuine) nor attack (spoof, fake)")
+    if bonafide_label is None:
+        raise ValueError(
+            f"the label {text!r} is a number, and data sets disagree on which number is live. "
+            "Say which one is with --bonafide-label, or write bonafide and attack"
+        )
+    return BONAFIDE if int(re.split("[.,]", text)[0]) == bonafide_label else ATTACK

@@ -1,0 +1,117 @@
+"""CSV files as people save them, in and out. Manifests and score files are both read here."""
+
+import csv
+import io
+import itertools
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from fas.errors import FasError
+from fas.files import read_text, replacing
+
+MAX_BYTES = 2 << 30
+MAX_ROWS = 10_000_000
+HEADER_LINES = 30  # how far down a header may be
+SEPARATORS = ",;\t|"
+
+ALIASES = {
+    **dict.fromkeys(("file", "filename", "file_name", "filepath", "file_path", "image", "image_path"), "path"),
+    **{"class": "label", "video_id": "video", "subject_id": "subject", "attacktype": "attack_type"},
+}
+
+# A spreadsheet runs a cell that starts so as a formula. A leading apostrophe keeps it text.
+_FORMULA = re.compile(r"'*[=+\-@\t\r]")
+
+
+@dataclass(frozen=True)
+class Table:
+    path: Path
+    columns: dict[str, list[str]]  # by lower-case name, with cells stripped
+    lines: list[int]
+    separator: str
+
+    def column(self, name: str) -> list[str]:
+        return self.columns.get(name) or [""] * len(self.lines)
+
+    def error(self, row: int, problem: str) -> FasError:
+        return FasError(f"{self.path}, line {self.lines[row]}: {problem}")
+
+    def translate(self, name: str, meaning: Any) -> list[Any]:
+        """The column through `meaning`, which runs once for each distinct cell and raises ValueError on a bad one."""
+        cells, known = self.column(name), {}
+        for cell in dict.fromkeys(cells):
+            try:
+                known[cell] = meaning(cell)
+            except ValueError as error:
+                raise self.error(cells.index(cell), str(error)) from None
+        return [known[cell] for cell in cells]
+
+
+def _names(cells: list[str]) -> list[str]:
+    names = [re.sub(r"[\s-]+", "_", cell.strip().lstrip("#\ufeff ").lower()) for cell in cells]
+    return [name if ALIASES.get(name, name) in names else ALIASES[name] for name in names]
+
+
+def read_table(path: Path, *layouts: Sequence[str]) -> Table:
+    """Reads from the first line that names all the columns of one of `layouts`. Empty rows are passed over."""
+    if path.is_file() and path.stat().st_size > MAX_BYTES:
+        raise FasError(f"{path} is larger than the limit of {MAX_BYTES >> 30} GiB")
+    text = read_text(path)
+    if text.count("\n") > MAX_ROWS + HEADER_LINES:
+        raise FasError(f"{path} has more rows than the limit of {MAX_ROWS:,}")
+    stream = io.StringIO(text)
+    for number, line in enumerate(itertools.islice(stream, HEADER_LINES), 1):
+        for separator in SEPARATORS:
+            names = _names(next(csv.reader([line[:10_000]], delimiter=separator, skipinitialspace=True), []))
+            if any(set(layout) <= set(names) for layout in layouts):
+                return _read_rows(path, stream, names, separator, number)
+    raise FasError(f"{path} has no header line with the columns {' and '.join(layouts[0])}")
+
+
+def _read_rows(path: Path, stream: io.StringIO, names: list[str], separator: str, header_line: int) -> Table:
+    if repeated := [name for name in names if name and names.count(name) > 1]:
+        raise FasError(f"{path}, line {header_line}: two columns are named {repeated[0]!r}")
+    reader = csv.reader(stream, delimiter=separator, skipinitialspace=True)
+    width, cells, lines = len(names), [], []
+    try:
+        for row in reader:
+            if not "".join(row).strip():
+                continue
+            if len(row) != width:
+                if "".join(row[width:]).strip():
+                    raise csv.Error(
+                        f"{len(row)} cells under a header of {width}. Put quotes around a cell that holds {separator!r}"
+                    )
+                row = (row + [""] * width)[:width]
+            cells += row  # one flat list: a million row lists would keep the garbage collector busy
+            lines.append(header_line + reader.line_num)
+    except csv.Error as error:
+        raise FasError(f"{path}, line {header_line + reader.line_num}: {error}") from None
+    if not lines:
+        raise FasError(f"{path} has a header but no rows")
+    columns = {name: list(map(str.strip, cells[i::width])) for i, name in enumerate(names) if name}
+    table = Table(path, columns, lines, separator)
+    for name, column in columns.items():
+        joined = "".join(column)
+        if "'" in joined:
+            column[:] = [cell[1:] if cell[:1] == "'" and _FORMULA.match(cell) else cell for cell in column]
+        if "\n" in joined and name in KNOWN_COLUMNS:
+            row = next(i for i, cell in enumerate(column) if "\n" in cell)
+            raise table.error(row, f"a {name} runs over several lines up to here. Is a quote left open?")
+    return table
+
+
+KNOWN_COLUMNS = ("path", "label", "score", "domain", "video", "subject", "attack_type", "instrument", "split")
+
+
+def write_table(path: Path, columns: Mapping[str, Iterable[Any]]) -> None:
+    def cell(value: Any) -> Any:
+        return f"'{value}" if isinstance(value, str) and _FORMULA.match(value) else value
+
+    with replacing(path) as partial, partial.open("w", encoding="utf-8", newline="") as file:
+        writer = csv.writer(file, lineterminator="\n")
+        writer.writerow(columns)
+        writer.writerows(zip(*(map(cell, column) for column in columns.values()), strict=True))
