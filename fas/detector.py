@@ -51,9 +51,13 @@ class Detector:
         self.model = checkpoint.build(kernels, precision, device, weights)
 
     def predict(
-        self, source: str | os.PathLike[str] | Image.Image | np.ndarray, *, bgr: bool = False,
-        every_frame: bool = False, frame_scores: bool = False,
-    ) -> Prediction:  # fmt: skip
+        self,
+        source: str | os.PathLike[str] | Image.Image | np.ndarray,
+        *,
+        bgr: bool = False,
+        every_frame: bool = False,
+        frame_scores: bool = False,
+    ) -> Prediction:
         """The verdict on an image or a video. Of several faces the most suspect decides; a video takes the mean.
 
         Args:
@@ -78,7 +82,7 @@ class Detector:
 
     def predict_many(self, paths: Iterable[str | os.PathLike[str]], **options: bool) -> Iterator[Prediction]:
         """A prediction for each file in turn, with images scored in batches. A bad file gives the verdict "error"."""
-        remaining = map(os.fspath, paths)
+        remaining = (os.fspath(path) for path in paths)
         while chunk := list(itertools.islice(remaining, batch_size(self.model.device))):
             stills: dict[int, Found] = {}
             results: dict[int, Prediction] = {}
@@ -138,7 +142,7 @@ class Detector:
 
     def _video(self, path: str, every_frame: bool, frame_scores: bool) -> Prediction:
         frames = all_frames(path) if every_frame else spaced_frames(path, self.crop.frames)
-        total, count, worst, each = 0.0, 0, Prediction("no_face"), {}
+        total, count, worst, each = 0.0, 0, Prediction("no_face"), dict[int, float | None]()
         for item in frames:
             if item is None:
                 total, count, worst, each = 0.0, 0, Prediction("no_face"), {}

@@ -16,6 +16,7 @@ def require_choice(what: str, value: str, choices: Collection[str]) -> None:
 
 def suggestion(value: str, choices: Collection[str]) -> str:
     nearest = get_close_matches(str(value), list(choices), n=1)
+    nearest = nearest or [choice for choice in sorted(choices) if value and choice.startswith(str(value))]
     return f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from {', '.join(sorted(choices)[:20])}."
 
 

@@ -31,7 +31,7 @@ class _Scorer(nn.Module):
 
 
 def export(checkpoint: Checkpoint, path: Path, weights: str | None = None) -> float:
-    """Writes the file only if onnxruntime agrees with PyTorch at two batch sizes. Returns their largest gap in a logit."""
+    """Writes the file only if onnxruntime agrees with PyTorch at two batch sizes. Returns the largest gap."""
     with requiring_extra("onnx", "Export"):
         import onnxruntime
         import onnxscript  # noqa: F401  (torch's exporter needs it)
@@ -43,22 +43,31 @@ def export(checkpoint: Checkpoint, path: Path, weights: str | None = None) -> fl
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore"), torch.no_grad():
         program = torch.onnx.export(
-            scorer, (images[:2],), input_names=["images"], output_names=["score", "logits"], opset_version=OPSET,
-            dynamic_shapes=({0: torch.export.Dim("batch")},), dynamo=True, verbose=False,
-        )  # fmt: skip
+            scorer,
+            (images[:2],),
+            input_names=["images"],
+            output_names=["score", "logits"],
+            opset_version=OPSET,
+            dynamic_shapes=({0: torch.export.Dim("batch")},),
+            dynamo=True,
+            verbose=False,
+        )
     assert program is not None
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # stack traces, which name the exporter's own folders
-    program.model.metadata_props.update({
-        "input": f"images: float32 [batch, 3, {height}, {width}], a face crop in RGB order with values in [0, 1]",
-        "output": "score: the probability of attack. logits: bona fide, then attack",
-        "threshold": repr(checkpoint.threshold),
-        "decision": "attack if score >= threshold",
-        "crop": json.dumps(dataclasses.asdict(checkpoint.crop)),
-        "cropping": "the detector's box, grown by margin times its size on each side, cut to the frame, resized bilinearly with antialiasing",
-        "method": checkpoint.settings.method,
-        "backbone": checkpoint.settings.backbone_name,
-    })  # fmt: skip
+    program.model.metadata_props.update(
+        {
+            "input": f"images: float32 [batch, 3, {height}, {width}], a face crop in RGB order with values in [0, 1]",
+            "output": "score: the probability of attack. logits: bona fide, then attack",
+            "threshold": repr(checkpoint.threshold),
+            "decision": "attack if score >= threshold",
+            "crop": json.dumps(dataclasses.asdict(checkpoint.crop)),
+            "cropping": "the detector's box, grown by margin times its size on each side, "
+            "cut to the frame, resized bilinearly with antialiasing",
+            "method": checkpoint.settings.method,
+            "backbone": checkpoint.settings.backbone_name,
+        }
+    )
     content = program.model_proto.SerializeToString()
 
     session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])

@@ -18,9 +18,15 @@ def progress_bar(title: str, total: int, unit: str, done: int = 0) -> Iterator[C
     text = progress.TextColumn("{task.fields[remark]}", markup=False)
     hidden = not (console.is_terminal and log.isEnabledFor(logging.INFO))
     with progress.Progress(
-        *columns, text, progress.TimeRemainingColumn(), console=console, disable=hidden, transient=True,
-        refresh_per_second=2, redirect_stdout=False,
-    ) as bar:  # fmt: skip
+        *columns,
+        text,
+        progress.TimeRemainingColumn(),
+        console=console,
+        disable=hidden,
+        transient=True,
+        refresh_per_second=2,
+        redirect_stdout=False,
+    ) as bar:
         task = bar.add_task(title, total=total, completed=done, remark="")
 
         def advance(count: int = 1, remark: str = "") -> None:

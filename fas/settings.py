@@ -33,10 +33,12 @@ class Method:
 METHODS = {
     "s-adapter": Method("fas.models.s_adapter.SAdapterModel", "vit_base_patch16_224", 48, ("prompts",)),
     "s-cptl": Method(
-        "fas.models.s_cptl.SCptlModel", "vit_base_patch16_clip_quickgelu_224.openai", 32,
+        "fas.models.s_cptl.SCptlModel",
+        "vit_base_patch16_clip_quickgelu_224.openai",
+        32,
         ("style_weight", "adapter.kind", "adapter.placement", "adapter.bins", "adapter.theta"),
     ),
-}  # fmt: skip
+}
 
 
 def _within(least: float, most: float, default: Any) -> Any:

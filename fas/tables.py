@@ -11,12 +11,14 @@ from typing import Any
 
 from fas.errors import FasError
 from fas.files import read_text, replacing
+from fas.labels import BONAFIDE, parse_label
 
 MAX_BYTES = 2 << 30
 MAX_ROWS = 10_000_000
 HEADER_LINES = 30  # how far down a header may be
 SEPARATORS = ",;\t|"
 
+KNOWN_COLUMNS = ("path", "label", "score", "domain", "video", "subject", "attack_type", "instrument", "split")
 ALIASES = {
     **dict.fromkeys(("file", "filename", "file_name", "filepath", "file_path", "image", "image_path"), "path"),
     **{"class": "label", "video_id": "video", "subject_id": "subject", "attacktype": "attack_type"},
@@ -48,6 +50,12 @@ class Table:
             except ValueError as error:
                 raise self.error(cells.index(cell), str(error)) from None
         return [known[cell] for cell in cells]
+
+    def labels(self, bonafide_label: int | None) -> list[int]:
+        labels = self.translate("label", lambda text: parse_label(text, bonafide_label))
+        if bonafide_label is not None and BONAFIDE not in labels and len(numbers := set(self.column("label"))) > 1:
+            raise FasError(f"{self.path}: no label is {bonafide_label}. There are {', '.join(sorted(numbers)[:9])}")
+        return labels
 
 
 def _names(cells: list[str]) -> list[str]:
@@ -99,12 +107,9 @@ def _read_rows(path: Path, stream: io.StringIO, names: list[str], separator: str
         if "'" in joined:
             column[:] = [cell[1:] if cell[:1] == "'" and _FORMULA.match(cell) else cell for cell in column]
         if "\n" in joined and name in KNOWN_COLUMNS:
-            row = next(i for i, cell in enumerate(column) if "\n" in cell)
-            raise table.error(row, f"a {name} runs over several lines up to here. Is a quote left open?")
+            place = next(i for i, cell in enumerate(column) if "\n" in cell)
+            raise table.error(place, f"a {name} runs over several lines up to here. Is a quote left open?")
     return table
-
-
-KNOWN_COLUMNS = ("path", "label", "score", "domain", "video", "subject", "attack_type", "instrument", "split")
 
 
 def write_table(path: Path, columns: Mapping[str, Iterable[Any]]) -> None:

@@ -6,6 +6,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from tests.support import QUICK, fas_command, write_dataset
+
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # read when the kernels are imported
@@ -70,3 +72,24 @@ def backend(request, use_backend):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    os.environ["FAS_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def crops(tmp_path_factory):
+    """A prepared manifest of three domains."""
+    folder = tmp_path_factory.mktemp("crops")
+    fas_command("prepare", write_dataset(folder / "raw"), "--out", folder / "data", "--cropped", "--crop.size", 32)
+    return folder / "data/manifest.csv"
+
+
+@pytest.fixture(scope="session")
+def trained(crops, tmp_path_factory):
+    """A run on those crops, with domain c as its target. Tests must not change it."""
+    run = tmp_path_factory.mktemp("trained") / "run"
+    fas_command("train", crops, "--out", run, *QUICK, "--steps", 30, "--target", "c")
+    return run

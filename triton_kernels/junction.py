@@ -152,7 +152,8 @@ def _grad_unit(
 def junction_backward(
     scale: tl.tensor, prefix: tl.tensor, patches: tl.tensor, keep: tl.tensor, up_weight: tl.tensor, up_bias: tl.tensor,
     norm_weight: tl.tensor, norm_bias: tl.tensor, down_weight: tl.tensor, down_bias: tl.tensor,
-    unit: tl.tensor, inverse_deviation: tl.tensor, projected: tl.tensor, grad_residual: tl.tensor, grad_branch: tl.tensor,
+    unit: tl.tensor, inverse_deviation: tl.tensor, projected: tl.tensor,
+    grad_residual: tl.tensor, grad_branch: tl.tensor,
     grad_total: tl.tensor, grad_normed: tl.tensor, grad_next_prefix: tl.tensor, grad_next_patches: tl.tensor,
     grad_prefix: tl.tensor, grad_patches: tl.tensor, partials: tl.tensor, rows: tl.tensor, keep_scale: tl.tensor,
     N: tl.constexpr, P: tl.constexpr, D: tl.constexpr, UP: tl.constexpr, DOWN: tl.constexpr, BLOCK: tl.constexpr,

@@ -27,7 +27,8 @@ COMMANDS = {
 
 def _usage() -> str:
     commands = "\n".join(f"  {name:<11}{summary}" for name, (_, summary) in COMMANDS.items())
-    return f"usage: fas COMMAND [options]\n\n{fas.__doc__.partition('.')[0]}.\n\n{commands}\n\n`fas COMMAND --help` lists its options."
+    about = "Face anti-spoofing on fused kernels. `fas COMMAND --help` lists a command's options."
+    return f"usage: fas COMMAND [options]\n\n{about}\n\n{commands}"
 
 
 def main(arguments: list[str] | None = None) -> int:

@@ -9,9 +9,14 @@ from fas.settings import CropSettings, SourceSettings
 
 
 def prepare(
-    source: Path, /, out: Path, layout: str | None = None, workers: int | None = None,
-    reading: Source = SourceSettings(), crop: CropSettings = CropSettings(),
-) -> None:  # fmt: skip
+    source: Path,
+    /,
+    out: Path,
+    layout: str | None = None,
+    workers: int | None = None,
+    reading: Source = SourceSettings(),
+    crop: CropSettings = CropSettings(),
+) -> None:
     """Crops the faces of images and videos. Repeat the command to resume it.
 
     Args:
@@ -41,8 +46,9 @@ def check(manifest: Path, /, sheet: Path | None = None, reading: Source = Source
         sheet: Where to write the contact sheet. By default beside the crops, since it shows faces.
     """
     from fas.data.check import Count, inspect, write_contact_sheet
-    from fas.data.dataset import open_dataset, prepared_folders
+    from fas.data.dataset import open_dataset
     from fas.data.manifest import listing
+    from fas.data.prepare import prepared_folders
     from fas.files import require_distinct
 
     data = open_dataset([manifest], dataclasses.replace(reading, skip_bad=True))

@@ -18,9 +18,16 @@ if TYPE_CHECKING:
 
 
 def predict(
-    run: Path, inputs: list[Path], /, json: bool = False, threshold: float | None = None, frame_scores: bool = False,
-    every_frame: bool = False, annotate: Path | None = None, runtime: Running = Runtime(),
-) -> int:  # fmt: skip
+    run: Path,
+    inputs: list[Path],
+    /,
+    json: bool = False,
+    threshold: float | None = None,
+    frame_scores: bool = False,
+    every_frame: bool = False,
+    annotate: Path | None = None,
+    runtime: Running = Runtime(),
+) -> int:
     """Prints a verdict for each input: bonafide, attack, no_face or error. The status is 1 after any error.
 
     Args:

@@ -25,9 +25,13 @@ def print_table(rows: Iterable[Sequence[object]]) -> None:
 
 
 def print_metrics(
-    scores: "Scores", threshold: float | None, level: Level = "video", species: str = "attack_type",
-    resamples: int = 1000, as_json: bool = False,
-) -> None:  # fmt: skip
+    scores: "Scores",
+    threshold: float | None,
+    level: Level = "video",
+    species: str = "attack_type",
+    resamples: int = 1000,
+    as_json: bool = False,
+) -> None:
     from fas.evaluation.metrics import intervals, measure, percent
 
     level = level if any(scores.column("video")) else "frame"
@@ -63,5 +67,6 @@ def print_metrics(
     print_table([*rows, *((name, percent(rate), "") for name, rate in details.items())])
     if found.bonafide_failures or found.attack_failures:
         print(
-            f"Not in these rates: {found.bonafide_failures:,} bona fide and {found.attack_failures:,} attack {level}s with no score (no face)"
+            f"Not in these rates: {found.bonafide_failures:,} bona fide "
+            f"and {found.attack_failures:,} attack {level}s with no score (no face)"
         )

@@ -42,10 +42,20 @@ def _score(
 
 
 def evaluate(
-    run: Path, manifest: Path, /, level: Level = "video", domain: str | None = None, split: Split | None = None,
-    scores: Path | None = None, bob: bool = False, json: bool = False, species: Species = "attack_type",
-    resamples: int = 1000, runtime: Running = Runtime(), reading: Source = SourceSettings(),
-) -> None:  # fmt: skip
+    run: Path,
+    manifest: Path,
+    /,
+    level: Level = "video",
+    domain: str | None = None,
+    split: Split | None = None,
+    scores: Path | None = None,
+    bob: bool = False,
+    json: bool = False,
+    species: Species = "attack_type",
+    resamples: int = 1000,
+    runtime: Running = Runtime(),
+    reading: Source = SourceSettings(),
+) -> None:
     """Scores a manifest, and prints the metrics at the run's own threshold.
 
     Args:
@@ -71,9 +81,16 @@ def evaluate(
 
 
 def metrics(
-    scores: Path, /, threshold: float | None = None, dev: Path | None = None, level: Level = "video", json: bool = False,
-    species: Species = "attack_type", resamples: int | None = None, bonafide_label: int | None = None,
-) -> None:  # fmt: skip
+    scores: Path,
+    /,
+    threshold: float | None = None,
+    dev: Path | None = None,
+    level: Level = "video",
+    json: bool = False,
+    species: Species = "attack_type",
+    resamples: int | None = None,
+    bonafide_label: int | None = None,
+) -> None:
     """Prints the metrics of a score file: ours, where a high score means attack, or bob's.
 
     Args:
@@ -104,15 +121,25 @@ def metrics(
         threshold = 0.5
     if threshold is None:
         log.info("These scores are not probabilities of attack, so the rates at a threshold need --threshold or --dev")
-    if resamples is None and not (resamples := 1000 * (len(found.values) <= 100_000)):
+    if resamples is None and len(found.values) > 100_000:
         log.info("Intervals take a while for so many scores. Ask for them with --resamples 1000")
-    print_metrics(found, threshold, level, species, resamples, json)
+        resamples = 0
+    print_metrics(found, threshold, level, species, 1000 if resamples is None else resamples, json)
 
 
 def calibrate(
-    run: Path, manifest: Path, /, apcer: float, save: bool = False, level: Level = "video", domain: str | None = None,
-    split: Split | None = None, json: bool = False, runtime: Running = Runtime(), reading: Source = SourceSettings(),
-) -> None:  # fmt: skip
+    run: Path,
+    manifest: Path,
+    /,
+    apcer: float,
+    save: bool = False,
+    level: Level = "video",
+    domain: str | None = None,
+    split: Split | None = None,
+    json: bool = False,
+    runtime: Running = Runtime(),
+    reading: Source = SourceSettings(),
+) -> None:
     """Finds the threshold at which every attack type is missed at most so often, and what that costs.
 
     Args:

@@ -85,6 +85,7 @@ def doctor() -> int:
             else f"int8 {'is' if has_int8() else 'is not'} available"
         )
         print(
-            f"On {device}, auto means {select('auto', device, dtype)} kernels in {str(dtype).removeprefix('torch.')} ({name})"
+            f"On {device}, auto means {select('auto', device, dtype)} kernels "
+            f"in {str(dtype).removeprefix('torch.')} ({name})"
         )
     return int(failed)

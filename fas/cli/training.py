@@ -11,9 +11,13 @@ from fas.settings import SourceSettings, TrainSettings
 
 
 def train(
-    manifests: list[Path], /, out: Path, config: Path | None = None,
-    settings: Training = TrainSettings(), reading: Source = SourceSettings(),
-) -> None:  # fmt: skip
+    manifests: list[Path],
+    /,
+    out: Path,
+    config: Path | None = None,
+    settings: Training = TrainSettings(),
+    reading: Source = SourceSettings(),
+) -> None:
     """Trains a model. Repeat the command to resume it.
 
     Args:
@@ -32,9 +36,16 @@ def train(
 
 
 def protocol(
-    name: str, manifests: list[Path], /, out: Path, seeds: int = 1, extra: tuple[str, ...] = (),
-    config: Path | None = None, settings: Training = TrainSettings(), reading: Source = SourceSettings(),
-) -> None:  # fmt: skip
+    name: str,
+    manifests: list[Path],
+    /,
+    out: Path,
+    seeds: int = 1,
+    extra: tuple[str, ...] = (),
+    config: Path | None = None,
+    settings: Training = TrainSettings(),
+    reading: Source = SourceSettings(),
+) -> None:
     """Trains and tests each fold and seed of a benchmark, and writes its tables. Repeat the command to resume it.
 
     Args:
@@ -56,9 +67,16 @@ def protocol(
 
 
 def adapt(
-    run: Path, manifest: Path, /, out: Path, steps: int = 100, lr: float = 1e-4, batch_size: int = 16,
-    runtime: Running = Runtime(), reading: Source = SourceSettings(),
-) -> None:  # fmt: skip
+    run: Path,
+    manifest: Path,
+    /,
+    out: Path,
+    steps: int = 100,
+    lr: float = 1e-4,
+    batch_size: int = 16,
+    runtime: Running = Runtime(),
+    reading: Source = SourceSettings(),
+) -> None:
     """Tunes a trained model on a few labelled samples of a new camera. The first run is left untouched.
 
     Args:
@@ -80,9 +98,19 @@ def adapt(
     if not start.weights:
         raise FasError(f"{run} is a zero-shot model, with no weights to tune")
     settings = dataclasses.replace(
-        start.settings, steps=steps, lr=lr, batch_size=batch_size, target=None, validation_share=0, validate_every=None,
-        accumulate=1, **dataclasses.asdict(runtime) | {"weights": runtime.weights or start.local_weights()},
-    )  # fmt: skip
+        start.settings,
+        steps=steps,
+        lr=lr,
+        batch_size=batch_size,
+        target=None,
+        validation_share=0,
+        validate_every=None,
+        accumulate=1,
+        kernels=runtime.kernels,
+        precision=runtime.precision,
+        device=runtime.device,
+        weights=runtime.weights or start.local_weights(),
+    )
     task = dataclasses.replace(
         loop.Task.from_manifest(open_dataset([manifest], reading, start.crop), None), start=start
     )

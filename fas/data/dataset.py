@@ -9,7 +9,16 @@ from pathlib import Path
 
 from fas.data.layouts import read_source
 from fas.data.manifest import Sample, in_domain, listing, read_manifest
-from fas.data.prepare import CROPS, MANIFEST, NO_FACE, SETTINGS, SKIPPED, prepare, read_crop_settings
+from fas.data.prepare import (
+    MANIFEST,
+    NO_FACE,
+    SETTINGS,
+    SKIPPED,
+    cache_folder,
+    prepare,
+    prepared_folders,
+    read_crop_settings,
+)
 from fas.errors import FasError
 from fas.files import read_text
 from fas.progress import log
@@ -44,17 +53,6 @@ class Dataset:
         return data.where(lambda sample: sample.split == split)
 
 
-def cache_folder() -> Path:
-    return Path(os.environ.get("FAS_CACHE") or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "fas"))
-
-
-def prepared_folders(samples: Sequence[Sample]) -> list[Path]:
-    """Where `prepare` wrote these crops, if it did. Their place tells, so a moved or filtered manifest counts too."""
-    places = {tuple(sample.path.rsplit("/", 3)[:2]) for sample in samples}
-    prepared = all(place[1:] == (CROPS,) and Path(place[0], SETTINGS).is_file() for place in places)
-    return sorted(Path(place[0]) for place in places) if prepared else []
-
-
 def read_skipped(manifest: Path) -> list[tuple[Sample, str]]:
     """The rows that `prepare` left out of this manifest, each with its reason."""
     path = manifest.with_name(SKIPPED)
@@ -69,6 +67,8 @@ def open_dataset(paths: Sequence[Path], source: SourceSettings, crop: CropSettin
     Args:
         crop: how they must be cropped. By default, as the prepared ones are.
     """
+    if not paths:
+        raise FasError("name at least one manifest")
     paths = [path / MANIFEST if (path / SETTINGS).is_file() else path for path in paths]
     if len({path.resolve() for path in paths}) < len(paths):
         raise FasError("the same manifest is given twice")
@@ -117,7 +117,8 @@ def _prepare_in_cache(path: Path, samples: list[Sample], source: SourceSettings,
         samples = [replace(sample, box="whole") for sample in samples]
     elif crop.detector == "none":
         raise FasError(
-            f"only ready face crops fit here, since no detector made the others. If {path} lists such crops, pass --cropped"
+            "only ready face crops fit here, since no detector made the others. "
+            f"If {path} lists such crops, pass --cropped"
         )
     key = hashlib.sha256(repr((str(path.resolve()), source.root, source.cropped, crop)).encode()).hexdigest()[:16]
     return prepare(samples, cache_folder() / key, crop, source.skip_bad)

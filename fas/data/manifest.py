@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from fas.errors import FasError
-from fas.labels import NAMES, parse_label
+from fas.labels import NAMES
 from fas.tables import read_table
 
 Person = tuple[str, ...]
@@ -70,7 +70,7 @@ def read_manifest(path: Path, root: Path | None = None, bonafide_label: int | No
     if "" in columns["path"]:
         raise table.error(columns["path"].index(""), "the path is empty")
     columns["path"] = [locate(text, folder) for text in columns["path"]]
-    columns["label"] = table.translate("label", lambda text: parse_label(text, bonafide_label))
+    columns["label"] = table.labels(bonafide_label)
     columns["split"] = table.translate("split", _split)
     for name in ("domain", "video", "subject", "attack_type", "instrument"):
         columns[name] = table.translate(name, lambda text: unicodedata.normalize("NFC", text))

@@ -12,7 +12,7 @@ import io
 import json
 import os
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -21,7 +21,7 @@ from PIL import Image
 
 from fas.data.faces import cut, find_faces, given_box
 from fas.data.images import is_video, read_image
-from fas.data.manifest import Sample, as_columns, by_class, listing
+from fas.data.manifest import Sample, as_columns, by_class, listing, read_manifest
 from fas.data.video import spaced_frames
 from fas.errors import FasError
 from fas.files import locked, read_text, write_file
@@ -70,7 +70,8 @@ class Cropper:
         return len(self.samples)
 
     def __getitem__(self, index: int) -> tuple[Outcome, list[bytes]]:
-        sample, outcome, crops = self.samples[index], Outcome([], []), []
+        sample, outcome = self.samples[index], Outcome([], [])
+        crops: list[bytes] = []
         try:
             for item in self._frames(sample.path):
                 if item is None:
@@ -100,6 +101,17 @@ class Cropper:
         return encoded.getvalue()
 
 
+def cache_folder() -> Path:
+    return Path(os.environ.get("FAS_CACHE") or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "fas"))
+
+
+def prepared_folders(samples: Sequence[Sample]) -> list[Path]:
+    """Where `prepare` wrote these crops, if it did. Their place tells, so a moved or filtered manifest counts too."""
+    places = {tuple(sample.path.rsplit("/", 3)[:2]) for sample in samples}
+    prepared = all(place[1:] == (CROPS,) and Path(place[0], SETTINGS).is_file() for place in places)
+    return sorted(Path(place[0]) for place in places) if prepared else []
+
+
 def read_crop_settings(folder: Path) -> CropSettings:
     try:
         stored = json.loads(read_text(folder / SETTINGS))
@@ -123,10 +135,12 @@ def prepare(
     unless `skip_bad` is set.
     """
     out = out.resolve()
+    if prepared_folders(samples):
+        raise FasError("these crops are prepared already. Prepare their sources again instead")
     samples, skipped = _screen(samples)
     _require_tolerated(skipped, skip_bad)
     with locked(out, wait=True):
-        _claim(out, settings)
+        _claim(out, settings, samples)
         outcomes = _crop_all(samples, out, settings, len(os.sched_getaffinity(0)) if workers is None else workers)
         unreadable = [
             (sample, outcome.error) for sample, outcome in zip(samples, outcomes, strict=True) if outcome.error
@@ -190,14 +204,18 @@ def _require_tolerated(bad: list[tuple[Sample, str]], skip_bad: bool) -> None:
         )
         summary = ", ".join(f"{count:,} {kind}" for kind, count in kinds.items())
         raise FasError(
-            f"some files cannot be used ({summary}). Pass --skip-bad to go on without them:{listing([why for _, why in bad])}"
+            f"some files cannot be used ({summary}). "
+            f"Pass --skip-bad to go on without them:{listing([why for _, why in bad])}"
         )
 
 
-def _claim(out: Path, settings: CropSettings) -> None:
+def _claim(out: Path, settings: CropSettings, samples: list[Sample]) -> None:
     if (out / SETTINGS).exists():
         if changed := differences(dataclasses.asdict(read_crop_settings(out)), dataclasses.asdict(settings)):
             raise FasError(f"{out} holds crops made in another way ({'; '.join(changed)}). Choose another --out")
+        earlier = {sample.source for sample in read_manifest(out / MANIFEST)} if (out / MANIFEST).exists() else set()
+        if earlier and not out.is_relative_to(cache_folder().resolve()) and earlier.isdisjoint(s.path for s in samples):
+            raise FasError(f"{out} holds the crops of other files, such as {min(earlier)}. Choose another --out")
         return
     if taken := [name for name in (MANIFEST, SKIPPED, JOURNAL) if (out / name).exists()]:
         raise FasError(f"{out} has a {taken[0]} that fas did not write. Choose another --out")
@@ -257,7 +275,13 @@ def _in_parallel(samples: list[Sample], settings: CropSettings, workers: int) ->
     if settings.detector != "none":
         find_faces(Image.new("RGB", (32, 32)), settings)  # loads the detector once, before the workers fork
     cropper: Any = Cropper(samples, settings, threads=1 if workers > 1 else 0)
-    return iter(torch.utils.data.DataLoader(
-        cropper, batch_size=None, num_workers=workers if workers > 1 else 0, collate_fn=tuple,
-        prefetch_factor=8 if workers > 1 else None, generator=torch.Generator(),
-    ))  # fmt: skip
+    return iter(
+        torch.utils.data.DataLoader(
+            cropper,
+            batch_size=None,
+            num_workers=workers if workers > 1 else 0,
+            collate_fn=tuple,
+            prefetch_factor=8 if workers > 1 else None,
+            generator=torch.Generator(),
+        )
+    )

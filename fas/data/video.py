@@ -24,6 +24,11 @@ def evenly_spaced(total: int, count: int) -> list[int]:
     return [(2 * part + 1) * total // (2 * count) for part in range(count)]
 
 
+def _require_within_limits(source: str, pixels: int, frames: int) -> None:
+    if pixels > MAX_PIXELS or frames > MAX_FRAMES:
+        raise FasError(f"{source} is past the limit of 8192 x 4320 pixels or {MAX_FRAMES:,} frames")
+
+
 @contextmanager
 def _opened(source: str, camera: bool = False) -> Iterator[tuple[Any, Any]]:
     import av
@@ -38,8 +43,7 @@ def _opened(source: str, camera: bool = False) -> Iterator[tuple[Any, Any]]:
             if not container.streams.video:
                 raise FasError(f"cannot read {source}: it has no video stream")
             stream = container.streams.video[0]
-            if stream.width * stream.height > MAX_PIXELS or stream.frames > MAX_FRAMES:
-                raise FasError(f"{source} is past the limit of 8192 x 4320 pixels or {MAX_FRAMES:,} frames")
+            _require_within_limits(source, stream.width * stream.height, stream.frames)
             yield container, stream
     except av.FFmpegError as error:
         raise FasError(f"cannot read {source}: {error.strerror}") from error
@@ -82,6 +86,7 @@ def spaced_frames(source: str, count: int, threads: int = 0) -> Iterator[tuple[i
         return
     with _opened(source) as (container, stream):
         total = sum(1 for packet in container.demux(stream) if packet.size and not packet.is_discard)
+    _require_within_limits(source, 0, total)  # not every header states a length
     for _ in range(2):
         wanted, decoded = set(evenly_spaced(total, count)), 0
         for decoded, frame in enumerate(_decoded(source, threads), 1):

@@ -28,7 +28,8 @@ from fas.training.run import TARGET_SCORES, VALIDATION_SCORES, Checkpoint, read_
 PROBED = 60  # frames of each class, from validation and from the target
 
 STYLE = """
-body { font: 16px/1.5 system-ui, sans-serif; color: #1b1f24; background: white; max-width: 1080px; margin: auto; padding: 1rem }
+body { font: 16px/1.5 system-ui, sans-serif; color: #1b1f24; background: white;
+  max-width: 1080px; margin: auto; padding: 1rem }
 h1, p { overflow-wrap: anywhere }
 .figures { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(100%, 420px), 1fr)); gap: 1.5rem }
 figure { margin: 0 } img { width: 100% } figcaption { color: #4a5560; font-size: .9rem }
@@ -56,7 +57,7 @@ def _summary(parts: dict[str, Scores], threshold: float) -> str:
     rows = []
     for name, scores in parts.items():
         for level in ("video", "frame") if any(scores.column("video")) else ("frame",):
-            m = measure(scores.at(level), threshold)  # type: ignore[arg-type]
+            m = measure(scores.at(level), threshold)
             rates = map(percent, (m.auc, m.eer, m.hter, m.apcer, m.bpcer, m.acer))
             rows.append(
                 [
@@ -83,7 +84,8 @@ def _errors(parts: dict[str, Scores], threshold: float) -> str:
 
 
 def _inside(model: Model, parts: dict[str, Scores], faces: bool) -> Iterator[str]:
-    samples, names = [], []
+    samples: list[Sample] = []
+    names: list[str] = []
     for name, scores in parts.items():
         for label in (0, 1):
             rows = np.flatnonzero((scores.labels == label) & ~np.isnan(scores.values))
@@ -139,14 +141,17 @@ def write_report(
 
     title = escape(f"fas run: {run.resolve().name}")
     about = (
-        f"{settings.method} on {settings.backbone_name}, trained on {', '.join(checkpoint.domains)}. The checkpoint is step "
-        f"{checkpoint.step}, and a score of {threshold:.4g} or more is an attack ({checkpoint.threshold_source}). "
+        f"{settings.method} on {settings.backbone_name}, trained on {', '.join(checkpoint.domains)}. "
+        f"The checkpoint is step {checkpoint.step}, and a score of {threshold:.4g} or more is an attack "
+        f"({checkpoint.threshold_source}). "
         "Validation data chose the checkpoint, so only the target's figures say how the model does on new data."
     )
     shared_settings = dataclasses.asdict(dataclasses.replace(settings, weights=None)) | {
         "crop": dataclasses.asdict(checkpoint.crop)
     }
-    write_file(path, f"""<!doctype html>
+    write_file(
+        path,
+        f"""<!doctype html>
 <html lang=en><meta charset=utf-8><meta name=viewport content="width=device-width, initial-scale=1">
 <meta http-equiv=Content-Security-Policy content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
 <title>{title}</title><style>{STYLE}</style>
@@ -156,4 +161,5 @@ def write_report(
 <h2>Errors by domain and attack type</h2>{_errors(parts, threshold)}
 <h2>Inside the model</h2><div class=figures>{"".join(inside)}</div>
 <h2>Settings</h2><pre>{escape(yaml.safe_dump(shared_settings, sort_keys=False))}</pre></html>
-""")  # fmt: skip
+""",
+    )

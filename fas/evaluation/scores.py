@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from fas.errors import FasError
-from fas.labels import ATTACK, BONAFIDE, NAMES, parse_label
+from fas.labels import ATTACK, BONAFIDE, NAMES
 from fas.settings import Level
 from fas.tables import Table, read_table, write_table
 
@@ -113,7 +113,7 @@ def read_scores(path: Path | str, bonafide_label: int | None = None) -> Scores:
     columns = {name: column for name, column in table.columns.items() if name not in ("label", "score")}
     if "is_bonafide" not in columns:
         return Scores(
-            np.array(table.translate("label", lambda text: parse_label(text, bonafide_label))),
+            np.array(table.labels(bonafide_label)),
             _values(table),
             columns,
         )
@@ -130,10 +130,17 @@ def write_scores(path: Path | str, scores: Scores, bob: bool = False) -> None:
             (kind or "attack") if attack else ""
             for kind, attack in zip(scores.column("attack_type"), attacks, strict=True)
         ]
-        write_table(Path(path), {
-            "claimed_id": scores.column("subject"), "test_label": scores.column("path"), "is_bonafide": [not a for a in attacks],
-            "attack_type": kinds, "score": (-scores.values).tolist(), "video_key": scores.recordings().tolist(),
-        })  # fmt: skip
+        write_table(
+            Path(path),
+            {
+                "claimed_id": scores.column("subject"),
+                "test_label": scores.column("path"),
+                "is_bonafide": [not a for a in attacks],
+                "attack_type": kinds,
+                "score": (-scores.values).tolist(),
+                "video_key": scores.recordings().tolist(),
+            },
+        )
         return
     columns = {"path": scores.column("path"), "label": [NAMES[label] for label in scores.labels.tolist()]}
     write_table(Path(path), {**columns, **scores.columns, "score": scores.values.tolist()})

@@ -13,9 +13,13 @@ from fas.settings import METHODS, ModelSettings, from_dict
 
 
 def create_model(
-    method: str = "s-adapter", *, kernels: str = "auto", precision: str = "auto",
-    device: torch.device | str = "cpu", **settings: Any,
-) -> Model:  # fmt: skip
+    method: str = "s-adapter",
+    *,
+    kernels: str = "auto",
+    precision: str = "auto",
+    device: torch.device | str = "cpu",
+    **settings: Any,
+) -> Model:
     """A model whose adapters and head are ready to train.
 
     Args:

@@ -16,9 +16,14 @@ class SAdapterModel(Model):
         super().__init__()
         adapter = settings.adapter
         vit = add_adapters(
-            load_vit(settings), kind=adapter.kind, placement=adapter.placement, width=adapter.width,
-            bins=adapter.bins, theta=adapter.theta, dropout=adapter.dropout,
-        )  # fmt: skip
+            load_vit(settings),
+            kind=adapter.kind,
+            placement=adapter.placement,
+            width=adapter.width,
+            bins=adapter.bins,
+            theta=adapter.theta,
+            dropout=adapter.dropout,
+        )
         self.encoder = Encoder(vit, kernels, precision)
         self.head = new_head(vit.head_hidden_size)
         self.style_weight = 0.0 if adapter.kind == "none" else settings.style_weight

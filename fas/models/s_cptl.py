@@ -60,9 +60,12 @@ class SCptlModel(Model):
         options, file = settings.prompts, _clip_file(settings)
         self.variant, self.alpha = (variant := VARIANTS[options.variant]), options.alpha
         vit = add_adapters(
-            load_vit(settings, file, FEATURES).requires_grad_(False), kind="convpass" if variant.adapters else "none",
-            width=settings.adapter.width, dropout=settings.adapter.dropout, convolve_prefix=True,
-        )  # fmt: skip
+            load_vit(settings, file, FEATURES).requires_grad_(False),
+            kind="convpass" if variant.adapters else "none",
+            width=settings.adapter.width,
+            dropout=settings.adapter.dropout,
+            convolve_prefix=True,
+        )
         vit.head.requires_grad_(False)  # it is CLIP's projection
         self.encoder = Encoder(vit, kernels, precision)
         if variant.head:

@@ -41,13 +41,17 @@ def load_vit(settings: ModelSettings, file: str | None = None, classes: int = 0)
     options: dict[str, Any] = {"num_classes": classes}
     try:
         with torch.device("meta"):  # refused before anything is downloaded
-            outline = timm.create_model(name, **options)
+            outline: Any = timm.create_model(name, **options)
     except RuntimeError as error:
         raise FasError(f"backbone {name!r}: {error}") from error
     require_adaptable(outline)
     if settings.image_size:
+        if settings.image_size % (patch := outline.patch_embed.patch_size[0]):
+            raise FasError(f"image_size must be a multiple of {name}'s patch size, {patch}")
         options["img_size"] = settings.image_size
     if settings.depth:
+        if settings.depth > len(outline.blocks):
+            raise FasError(f"depth is {settings.depth}, but {name} has {len(outline.blocks)} blocks")
         options["depth"] = settings.depth
     if not settings.pretrained:
         return timm.create_model(name, **options)

@@ -39,9 +39,18 @@ class SAdapter(nn.Module):
     """
 
     def __init__(
-        self, dim: int, width: int = 8, bins: int = 1, *, theta: float = 0.7, dropout: float = 0.1,
-        prefix_tokens: int = 1, kind: str = "s-adapter", convolve_prefix: bool = False, kernels: str = "auto",
-    ) -> None:  # fmt: skip
+        self,
+        dim: int,
+        width: int = 8,
+        bins: int = 1,
+        *,
+        theta: float = 0.7,
+        dropout: float = 0.1,
+        prefix_tokens: int = 1,
+        kind: str = "s-adapter",
+        convolve_prefix: bool = False,
+        kernels: str = "auto",
+    ) -> None:
         super().__init__()
         require_choice("adapter", kind, KINDS)
         if not (1 <= width <= MAX_CHANNELS and 1 <= bins <= MAX_BINS and 0 <= dropout < 1):

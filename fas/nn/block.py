@@ -29,6 +29,11 @@ class AdaptedBlock(nn.Module):
             "concat" merges the two through a linear layer instead of a sum.
     """
 
+    adapter_attn: SAdapter | None
+    adapter_mlp: SAdapter | None
+    merge_attn: nn.Linear | None
+    merge_mlp: nn.Linear | None
+
     def __init__(self, block: Any, adapters: tuple[SAdapter, SAdapter] | None, grid: PatchGrid, placement: str) -> None:
         super().__init__()
         self.norm1, self.attn, self.ls1, self.drop_path1 = (
@@ -40,10 +45,9 @@ class AdaptedBlock(nn.Module):
         self.norm2, self.mlp, self.ls2, self.drop_path2 = block.norm2, block.mlp, block.ls2, block.drop_path2
         self.adapter_attn, self.adapter_mlp = adapters or (None, None)
         self.grid, self.placement = grid, placement
-        concatenates = adapters and placement == "concat"
-        self.merge_attn, self.merge_mlp = (
-            (_summing_layer(a.up.out_features) for a in adapters or ()) if concatenates else (None, None)
-        )
+        self.merge_attn = self.merge_mlp = None
+        if adapters and placement == "concat":
+            self.merge_attn, self.merge_mlp = (_summing_layer(adapter.up.out_features) for adapter in adapters)
 
     def forward(self, x: Tensor, taps: Taps | None = None, **attention_options: Any) -> Tensor:
         normed = self.norm1(x)

@@ -63,9 +63,15 @@ def _fake_forward(x: Tensor, first: Tensor, _: Any, second: Tensor | None, *rest
 
 
 def _run_forward(
-    x: Tensor, first: Tensor, first_bias: Tensor | None, second: Tensor | None, second_bias: Tensor | None,
-    quick: bool, int8: bool, keep: bool,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
+    x: Tensor,
+    first: Tensor,
+    first_bias: Tensor | None,
+    second: Tensor | None,
+    second_bias: Tensor | None,
+    quick: bool,
+    int8: bool,
+    keep: bool,
+) -> tuple[Tensor, Tensor]:
     y, slopes = product(first, int8)(_rows(x), _dense(first_bias)), x.new_empty(0)
     if second is not None:
         hidden = torch.empty_like(y) if keep else y

@@ -93,7 +93,7 @@ def junction(
     _check(residual, update, norm, down, prefix_tokens, dtype)
     absent = None, None
     tensors = residual, update.branch, update.scale, *(update.hidden or absent), update.keep
-    tensors += *(update.up or absent), *norm, *(down or absent)  # type: ignore[assignment]
+    tensors += *(update.up or absent), *norm, *(down or absent)
     keep = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
     settings = prefix_tokens, eps, 1 / (1 - update.dropout), dtype, backend
     total, normed, prefix, patches, *_ = _forward(*tensors, *settings, keep)
@@ -144,7 +144,8 @@ def _new_outputs(residual: Tensor, *inputs: Any) -> tuple[Tensor, Tensor, Tensor
     batch, tokens, _, dim, _, width = _sizes(residual, prefix, None, down_weight)
     new, kept = residual.new_empty, batch if keep else 0
     return (
-        new(residual.shape), new(residual.shape, dtype=dtype), new((batch, prefix, width)), new((batch, tokens - prefix, width)),
+        new(residual.shape), new(residual.shape, dtype=dtype),
+        new((batch, prefix, width)), new((batch, tokens - prefix, width)),
         new((kept, tokens, dim), dtype=dtype), new((kept, tokens)), new((kept, tokens, width)),
     )  # fmt: skip
 

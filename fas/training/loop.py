@@ -153,7 +153,8 @@ class Trainer:
         count = sum(parameter.numel() for parameter in model.trainable().values())
         precision = str(model.encoder.dtype).removeprefix("torch.")
         log.info(
-            f"{settings.method} on {settings.backbone}: {count:,} trainable weights, {self.backend} kernels, {precision}, {model.device}"
+            f"{settings.method} on {settings.backbone}: {count:,} trainable weights, "
+            f"{self.backend} kernels, {precision}, {model.device}"
         )
         log.info(f"Training on {by_class(self.training)} frames of {', '.join(self._domains())}")
         if self.validation:
@@ -278,6 +279,7 @@ class Trainer:
                 write_scores(self.folder / name, target)
         checkpoint = Checkpoint.read(self.folder) if self.recorder else self._checkpoint()
         log.info(
-            f"Kept step {checkpoint.step}, with threshold {checkpoint.threshold:.4g} ({checkpoint.threshold_source}), in {self.folder}"
+            f"Kept step {checkpoint.step}, with threshold {checkpoint.threshold:.4g} "
+            f"({checkpoint.threshold_source}), in {self.folder}"
         )
         return checkpoint, target

@@ -61,7 +61,8 @@ class Recorder:
     """Writes the run folder. Only one process of a team has one."""
 
     def __init__(self, folder: Path, settings: TrainSettings) -> None:
-        self.folder, self.settings, self.board = folder, settings, None
+        self.folder, self.settings = folder, settings
+        self.board: Any = None
         if settings.tensorboard:
             with requiring_extra("tensorboard", "--tensorboard"):
                 from torch.utils.tensorboard import SummaryWriter
@@ -85,7 +86,7 @@ class Recorder:
             raise FasError(
                 f"could not write {self.folder / LOG}: {error.strerror}. The last checkpoint is intact"
             ) from error
-        for line in lines if self.board else ():
+        for line in lines:
             for name, value in line.items():
                 if self.board and name != "step" and value is not None:
                     self.board.add_scalar(name, value, line["step"])
@@ -94,7 +95,8 @@ class Recorder:
         tensors = {f"{group}/{name}": tensor for group, named in groups.items() for name, tensor in named.items()}
         if not all(torch.isfinite(tensor).all() for tensor in tensors.values()):
             raise FasError(
-                f"the weights are not finite at step {progress.step}. The last good checkpoint is kept. Try a lower --lr"
+                f"the weights are not finite at step {progress.step}. "
+                "The last good checkpoint is kept. Try a lower --lr"
             )
         if (self.folder / LOG).exists():
             with (self.folder / LOG).open("rb") as file:

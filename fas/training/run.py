@@ -113,8 +113,9 @@ class Checkpoint:
     def load_into(self, model: Model) -> None:
         if model.fingerprint != self.fingerprint:
             raise FasError(
-                f"this run was trained on other weights of {self.settings.backbone_name} (fingerprint {self.fingerprint}, "
-                f"not {model.fingerprint}). Pass the right ones with --weights FILE"
+                f"this run was trained on other weights of {self.settings.backbone_name} "
+                f"(fingerprint {self.fingerprint}, not {model.fingerprint}). "
+                "Pass the right ones with --weights FILE"
             )
         set_weights(model, self.weights)
 

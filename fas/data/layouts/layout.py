@@ -38,7 +38,7 @@ def make_sample(path: str, domain: str, fields: Fields) -> Sample:
     """Subjects are named with their data set, since every one numbers its own from 1."""
     subject = f"{domain}/{fields['subject']}" if fields.get("subject") else ""
     label = ATTACK if fields.get("attack_type") else BONAFIDE
-    return Sample(**{"path": path, "domain": domain, "label": label} | fields | {"subject": subject})
+    return Sample(path, label, domain, **{**fields, "subject": subject})
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,8 @@ class Layout:
         known = {sample.path for sample in samples}
         if strangers := [name for name in strangers if f"{root}/{name}" not in known]:
             log.warning(
-                f"{len(strangers):,} files under {root} are not part of {self.name}, and are left out:{listing(strangers, 10)}"
+                f"{len(strangers):,} files under {root} are not part of {self.name}, "
+                f"and are left out:{listing(strangers, 10)}"
             )
         return _thinned(samples, frames) if self.frame_folders else samples
 

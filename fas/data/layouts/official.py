@@ -67,7 +67,7 @@ def _msu(m: Match) -> Fields:
 
 def _msu_lists(root: Path, samples: list[Sample]) -> list[Sample]:
     """The lists have two-digit subjects, and the file names three."""
-    splits = {}
+    splits: dict[str, str] = {}
     for split in ("train", "test"):
         if not (lists := find_lists(root, f"{split}_sub_list.txt")):
             raise FasError(f"{root} lacks {split}_sub_list.txt, which gives MSU-MFSD's split")
@@ -76,11 +76,22 @@ def _msu_lists(root: Path, samples: list[Sample]) -> list[Sample]:
 
 
 SIW_MV2_PREFIXES = {  # in the lists -> the folder
-    "Live": "", "Paper": "Print", "Replay": "Replay", "Makeup_Co": "Makeup_Cosmetic", "Makeup_Im": "Makeup_Impersonation",
-    "Makeup_Ob": "Makeup_Obfuscation", "Mask_Mann": "Mannequin", "Mask_Silicone": "Silicone", "Mask_Half": "Mask_HalfMask",
-    "Mask_Paper": "Mask_PaperMask", "Mask_Trans": "Mask_TransparentMask", "Partial_Eye": "Partial_Eye",
-    "Partial_Mouth": "Partial_Mouth", "Partial_Funnyeye": "Partial_FunnyeyeGlasses", "Partial_Paperglass": "Partial_PaperGlasses",
-}  # fmt: skip
+    "Live": "",
+    "Paper": "Print",
+    "Replay": "Replay",
+    "Makeup_Co": "Makeup_Cosmetic",
+    "Makeup_Im": "Makeup_Impersonation",
+    "Makeup_Ob": "Makeup_Obfuscation",
+    "Mask_Mann": "Mannequin",
+    "Mask_Silicone": "Silicone",
+    "Mask_Half": "Mask_HalfMask",
+    "Mask_Paper": "Mask_PaperMask",
+    "Mask_Trans": "Mask_TransparentMask",
+    "Partial_Eye": "Partial_Eye",
+    "Partial_Mouth": "Partial_Mouth",
+    "Partial_Funnyeye": "Partial_FunnyeyeGlasses",
+    "Partial_Paperglass": "Partial_PaperGlasses",
+}
 
 
 def _siw_mv2_lists(root: Path, samples: list[Sample]) -> list[Sample]:
@@ -121,7 +132,8 @@ def _celeba_lists(root: Path, samples: list[Sample]) -> list[Sample]:
             )
     if unlisted := [sample.path for sample in samples if sample.path not in entries]:
         log.warning(
-            f"{len(unlisted):,} images are in none of CelebA-Spoof's label files, and are left out:{listing(unlisted, 10)}"
+            f"{len(unlisted):,} images are in none of CelebA-Spoof's label files, "
+            f"and are left out:{listing(unlisted, 10)}"
         )
     return [
         make_sample(
@@ -202,10 +214,16 @@ def _cefa_lists(root: Path, samples: list[Sample]) -> list[Sample]:
 
 
 WMCA_CATEGORIES = {  # type, then instruments. The type digit alone is not the category
-    "fake-head": r"2_0[1-7]", "flexible-mask": r"2_(18|7[5-9]|[89]\d)", "glasses": r"1_(01|0[4-7]|1[56])",
-    "paper-mask": r"2_(0[89]|1[01])", "replay": r"3_(05|10|15)|4_\d\d", "print": r"3_(0\d|1[1-4])",
-    "rigid-mask": r"1_(02|1[34])|2_1[2-7]", "": r"0_\d\d", "unknown": r".*",
-}  # fmt: skip
+    "fake-head": r"2_0[1-7]",
+    "flexible-mask": r"2_(18|7[5-9]|[89]\d)",
+    "glasses": r"1_(01|0[4-7]|1[56])",
+    "paper-mask": r"2_(0[89]|1[01])",
+    "replay": r"3_(05|10|15)|4_\d\d",
+    "print": r"3_(0\d|1[1-4])",
+    "rigid-mask": r"1_(02|1[34])|2_1[2-7]",
+    "": r"0_\d\d",
+    "unknown": r".*",
+}
 
 
 def _wmca(m: Match) -> Fields:
@@ -224,13 +242,21 @@ OFFICIAL = (
     Layout("casia-fasd", {r"(train|test)_release/(\d+)/([1-8]|HR_[1-4])\.avi": _casia_fasd}, (150, 450)),
     Layout(
         "replay-attack",
-        {r"(?:replayattack-)?(train|devel|test)/((?:real/|attack/(?:fixed|hand)/attack_(print|mobile|highdef)_)client(\d+)_\w+)\.mov": _replay_attack},
-        (200, 1000), ignored=r"(^|/)enroll/",
+        {
+            r"(?:replayattack-)?(train|devel|test)/"
+            r"((?:real/|attack/(?:fixed|hand)/attack_(print|mobile|highdef)_)client(\d+)_\w+)\.mov": _replay_attack
+        },
+        (200, 1000),
+        ignored=r"(^|/)enroll/",
     ),
     Layout(
         "msu-mfsd",
-        {r"((?:real(?=\w+_SD_scene)|attack(?!\w+_SD_scene))_client(\d+)_(?:android|laptop)_SD_(?:(ipad_video|iphone_video|printed_photo)_)?scene01)\.(?:mp4|mov)": _msu},
-        (70, 210), lists=_msu_lists,
+        {
+            r"((?:real(?=\w+_SD_scene)|attack(?!\w+_SD_scene))_client(\d+)"
+            r"_(?:android|laptop)_SD_(?:(ipad_video|iphone_video|printed_photo)_)?scene01)\.(?:mp4|mov)": _msu
+        },
+        (70, 210),
+        lists=_msu_lists,
     ),
     Layout(
         "siw-m",
@@ -242,13 +268,17 @@ OFFICIAL = (
         (660, 968),
     ),
     Layout(
-        "siw-mv2", {r"(?:Live|Spoof/(\w+))/([^/]+)\.(?:mov|mp4|avi)": lambda m: {"video": m[2], "attack_type": m[1] or ""}},
-        (785, 915), lists=_siw_mv2_lists,
+        "siw-mv2",
+        {r"(?:Live|Spoof/(\w+))/([^/]+)\.(?:mov|mp4|avi)": lambda m: {"video": m[2], "attack_type": m[1] or ""}},
+        (785, 915),
+        lists=_siw_mv2_lists,
     ),
     Layout("celeba-spoof", {r"Data/(train|test)/(\d+)/(live|spoof)/\d+\.(?:jpg|png)": _celeba}, lists=_celeba_lists),
     Layout(
-        "casia-surf", {r"(Training|Val|Testing)/(?:real|fake)_part/(CLKJ_\w+)/(\w+)\.rssdk/color/\d+\.jpg": _surf},
-        ignored=r"/(depth|ir)/|-(depth|ir)\.jpg$", lists=_surf_lists,
+        "casia-surf",
+        {r"(Training|Val|Testing)/(?:real|fake)_part/(CLKJ_\w+)/(\w+)\.rssdk/color/\d+\.jpg": _surf},
+        ignored=r"/(depth|ir)/|-(depth|ir)\.jpg$",
+        lists=_surf_lists,
     ),
     Layout(
         "cefa",
@@ -256,7 +286,9 @@ OFFICIAL = (
             r"(3D-Mask|Silicone-Mask)/([^/]+)/([^/]+)/(?:color|profile)/\d+\.jpg": _cefa_mask,
             r"(([1-3])_(\d{3})_\d_\d_([1-4]))/(?:color|profile)/\d+\.jpg": _cefa,
         },
-        ignored=r"/(depth|ir)/", lists=_cefa_lists, frame_folders=True,
+        ignored=r"/(depth|ir)/",
+        lists=_cefa_lists,
+        frame_folders=True,
     ),
     Layout("wmca", {r"((\d+)_\d\d_\d+_(\d_\d\d))\.hdf5": _wmca}, (347, 1332), ignored="CDIT"),
-)  # fmt: skip
+)

@@ -1,0 +1,141 @@
+"""Builds, tests and times every GPU path on the Python that is there, with no network. `make gpu-check` runs it.
+
+Each stage is a process with a time limit, and a failure stops no other stage. With --rehearse on a machine
+that has no GPU, each runs as far as a CPU can take it, at small sizes.
+"""
+
+import argparse
+import importlib.util
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+TOTAL_SECONDS = 460
+
+
+@dataclass(frozen=True)
+class Stage:
+    command: list[str]
+    needs: tuple[str, ...] = ()  # packages
+    phase: int | None = None  # stages of one phase run side by side; a timed stage runs alone
+
+
+def stages(out: Path, rehearse: bool) -> dict[str, Stage]:
+    python = sys.executable
+    pytest = [python, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-m", "gpu and not long"]
+    spread = ["-n", "8"] if importlib.util.find_spec("xdist") and not rehearse else []
+    sanitized = [*pytest, "tests/ops", "-k", "test_the_papers_shape or test_golden_numbers or test_absent_parts"]
+    sanitizer = [] if rehearse else ["compute-sanitizer", "--error-exitcode", "1", "--tool"]
+
+    def sanitize(tool: str, *only: str) -> Stage:
+        return Stage([*sanitizer, tool, *only, *sanitized] if sanitizer else sanitized, ("pytest", "hypothesis"), 1)
+
+    def bench(script: str, real: str, small: str, *needs: str) -> Stage:
+        return Stage(
+            [python, f"bench/{script}.py", "--out", str(out), *(small if rehearse else real).split()], ("rich", *needs)
+        )
+
+    quick = "--models tiny --batches 6 --rounds 1 --no-compile"
+    return {
+        "build": Stage([python, "setup.py", "build_ext", "--inplace"], ("pybind11", "ninja", "setuptools")),
+        "tests": Stage(
+            [*pytest, *spread, "tests/ops", "--ignore", "tests/ops/test_huge.py"], ("pytest", "hypothesis"), 1
+        ),
+        "huge": Stage([*pytest, "tests/ops/test_huge.py"], ("pytest", "hypothesis"), 1),
+        "memcheck": sanitize("memcheck"),
+        "racecheck": sanitize("racecheck", "--kernel-name", "kns=fas"),
+        "models": Stage([*pytest, "tests/models"], ("pytest", "hypothesis", "timm"), 1),
+        "training": Stage([*pytest, "tests/training/test_gpu.py"], ("pytest", "hypothesis", "timm", "skimage"), 1),
+        "hist": bench(
+            "hist_kernel",
+            "--shapes 32x14x14x8x1 4096x14x14x8x1 --types fp32 bf16",
+            "--shapes 8x14x14x8x1",
+            "matplotlib",
+        ),
+        "style": bench("style_kernel", "--shapes 3x8x196x768 --types fp32 bf16", "--shapes 3x2x49x64", "matplotlib"),
+        "step": bench("train_step", "--models base --batches 48", quick, "timm"),
+        "inference": bench("inference", "--models base --batches 1 128 --no-compile", quick, "timm"),
+        "overhead": bench("overhead", "--models base", "--models tiny", "timm", "fvcore"),
+    }
+
+
+def obstacle(stage: Stage) -> str | None:
+    missing = [name for name in stage.needs if not importlib.util.find_spec(name)]
+    missing += [] if shutil.which(stage.command[0]) else stage.command[:1]
+    return f"needs {', '.join(missing)}" if missing else None
+
+
+def run_together(group: dict[str, Stage], out: Path, deadline: float) -> dict[str, tuple[str, float, str]]:
+    """Each stage's state, seconds and last line."""
+    start, results, running = time.monotonic(), {}, {}
+    environment = os.environ | {"PYTHONPATH": str(ROOT), "HF_HUB_OFFLINE": "1"}
+    for name, stage in group.items():
+        if reason := obstacle(stage) or ("out of time; run it with ONLY=" if start >= deadline else None):
+            results[name] = "skipped", 0.0, reason
+            continue
+        # torch's allocator would hide an overrun inside one of its large blocks.
+        uncached = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"} if name == "memcheck" else {}
+        with (out / f"{name}.log").open("w") as log:
+            running[name] = subprocess.Popen(
+                stage.command, cwd=ROOT, env=environment | uncached, stdout=log, stderr=log, start_new_session=True
+            )
+    while running:
+        time.sleep(0.2)
+        for name, process in list(running.items()):
+            late = process.poll() is None and time.monotonic() > deadline
+            if late:
+                os.killpg(process.pid, signal.SIGKILL)
+            if late or process.poll() is not None:
+                lines = (out / f"{name}.log").read_text(errors="replace").strip().splitlines() or [""]
+                state = "FAILED" if running.pop(name).wait() else "ok"
+                results[name] = (
+                    state,
+                    time.monotonic() - start,
+                    "out of time" if late else " ".join(lines[-1].split())[:80],
+                )
+    return results
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--out", type=Path, required=True)
+    parser.add_argument("--only", default="", help="stages, separated by commas; the build always runs")
+    parser.add_argument("--rehearse", action="store_true")
+    given = parser.parse_args()
+    import torch
+
+    if torch.cuda.is_available():
+        card = torch.cuda.get_device_name()
+        os.environ.setdefault("TORCH_CUDA_ARCH_LIST", "{}.{}".format(*torch.cuda.get_device_capability()))
+    elif given.rehearse:
+        card = "no GPU: a rehearsal on the CPU"
+    else:
+        raise SystemExit("torch sees no GPU. To rehearse the stages on the CPU: make gpu-check REHEARSE=1")
+    (out := given.out.resolve()).mkdir(parents=True, exist_ok=True)
+    known = stages(out, given.rehearse)
+    chosen = ["build", *given.only.split(",")] if given.only else list(known)
+    if unknown := set(chosen) - set(known):
+        raise SystemExit(f"unknown stage {', '.join(unknown)}. Choose from {', '.join(known)}")
+    groups: dict[object, dict[str, Stage]] = {}
+    for name in chosen:
+        groups.setdefault(name if given.rehearse else known[name].phase or name, {})[name] = known[name]
+
+    results: dict[str, tuple[str, float, str]] = {}
+    end = time.monotonic() + (10 * TOTAL_SECONDS if given.rehearse else TOTAL_SECONDS)
+    for group in groups.values():  # no group may starve the rest
+        results |= run_together(group, out, end if given.only or given.rehearse else min(end, time.monotonic() + 200))
+    rows = [f"{name:<10} {state:<8} {seconds:4.0f} s  {remark}" for name, (state, seconds, remark) in results.items()]
+    summary = "\n".join([f"{card}, torch {torch.__version__}, Python {sys.version.split()[0]}", *rows])
+    (out / "summary.txt").write_text(summary + "\n")
+    print(summary)
+    return int(any(state == "FAILED" or "out of time" in remark for state, _, remark in results.values()))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,118 @@
+"""A whole training step beside plain PyTorch: in fp32 as in the paper, under autocast, and compiled.
+
+Ours starts from bytes and includes augmentation; the peers get ready floats. A batch of 1 has no TSR.
+"ours, no adapters" and "bare ViT" have the gradient forced through every block.
+"""
+
+import argparse
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from models import autocast, best_peer, ours, parse, peer
+from report import Row, publish
+from timing import Job, peak_bytes, race
+from torch import Tensor, nn
+
+from fas.data.batches import Batch
+from fas.models.base import Model, StyleLayout
+from fas.training.step import EAGER_STEPS, Step
+
+
+def saved_bytes(job: Job, model: nn.Module) -> int:
+    """What autograd keeps for the backward pass, the model's own weights aside."""
+    weights, saved = {p.untyped_storage().data_ptr() for p in model.parameters()}, {}
+
+    def note(tensor: Tensor) -> Tensor:
+        saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        job()
+    return sum(size for address, size in saved.items() if address not in weights)
+
+
+def force_gradient(model: Any) -> None:
+    """As far down as the first adapter's input: past the first block's attention would be more than adapters need."""
+    nudge = model.nudge = nn.Parameter(torch.zeros(1, device=next(model.parameters()).device))
+    vit = model.encoder.vit if isinstance(model, Model) else model.vit
+    vit.norm_pre.register_forward_hook(lambda _, __, x: x + nudge)
+
+
+def _measure(name: str, size: int, arguments: argparse.Namespace) -> Iterator[Row]:
+    device, layout = arguments.device, StyleLayout(3, size // 6) if size >= 6 else None
+    labels = (torch.arange(size) >= size // 2).long()
+    batch = Batch(
+        torch.randint(256, (1, size, 224, 224, 3), dtype=torch.uint8), 0.9 * torch.eye(2, 3).repeat(1, size, 1, 1)
+    )
+    batch = Batch(*(value.pin_memory() for value in batch)) if device.type == "cuda" else batch
+    images, targets = torch.rand(size, 3, 224, 224, device=device), labels.to(device)
+    jobs: dict[str, Job] = {}
+    sizes: dict[str, tuple[int, int]] = {}
+
+    def add_ours(label: str, model: Model) -> None:
+        step = Step(model.train(), labels, layout or StyleLayout(), lr=1e-4)
+        for _ in range(EAGER_STEPS if step.graphed else 1):
+            step(batch)
+
+        def eager() -> Tensor:
+            return step.run(Batch(*(value.to(device) for value in batch)))
+
+        sizes[label], jobs[label] = (saved_bytes(eager, model), peak_bytes(eager, device)), lambda: step(batch)
+
+    def add_peer(label: str, model: nn.Module, forward: Any, dtype: torch.dtype) -> None:
+        optimizer = torch.optim.Adam([p for p in model.train().parameters() if p.requires_grad], 1e-4, fused=True)
+
+        def job() -> None:
+            optimizer.zero_grad()
+            with autocast(device, dtype):
+                logits, auxiliary = forward(images, layout) if layout else (forward(images), 0)
+                loss = F.cross_entropy(logits, targets) + auxiliary
+            loss.backward()
+            optimizer.step()
+
+        for _ in range(3 if device.type == "cuda" else 1):
+            job()
+        sizes[label], jobs[label] = (saved_bytes(job, model), peak_bytes(job, device)), job
+
+    model = ours(name, device)
+    plain = peer(name, model)
+    add_peer("fp32", plain, plain, torch.float32)
+    add_peer("autocast", plain, plain, arguments.dtype)
+    if not arguments.no_compile:
+        torch.compiler.reset()
+        mode = "reduce-overhead" if device.type == "cuda" else None  # which replays CUDA graphs
+        add_peer("compile", plain, torch.compile(plain, mode=mode, dynamic=False), arguments.dtype)
+    add_ours("ours", model)
+    if name != "s-cptl":
+        bare, without = peer(name, model, adapters=False), ours(name, device, adapter={"kind": "none"})
+        without.style_weight = model.style_weight  # so that the adapters are the only difference
+        for frozen in (bare, without):
+            force_gradient(frozen)
+        add_peer("bare ViT", bare, bare, arguments.dtype)
+        add_ours("ours, no adapters", without)
+
+    times = race(jobs, device, arguments.rounds, burst=0.2)
+    for label, time in times.items():
+        yield {
+            "model": name,
+            "batch": size,
+            "run": label,
+            "ms": time * 1e3,
+            "images/s": size / time,
+            "vs fp32": times["fp32"] / time,
+            "vs best peer": best_peer(times) / time,
+            "saved MiB": sizes[label][0] / 2**20,
+            "peak MiB": sizes[label][1] / 2**20,
+        }
+
+
+if __name__ == "__main__":
+    given = parse(__doc__, cpu_batches=[1, 12], gpu_batches=[1, 48])
+    publish(
+        "train_step",
+        [row for case in itertools.product(given.models, given.batches) for row in _measure(*case, given)],
+        given,
+    )

@@ -1,0 +1,140 @@
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from fas.cli import COMMANDS
+from tests.cli.conftest import recaptured
+from tests.support import QUICK, fas_command, portrait, refused, write_clip
+
+ROOT = Path(__file__).parents[2]
+
+
+def test_help_loads_nothing_heavy():
+    code = f"""
+import contextlib, sys, fas.cli
+for name in {["--help", *COMMANDS]}:
+    with contextlib.suppress(SystemExit):
+        fas.cli.main([name, "--help"])
+sys.exit(" ".join({{"torch", "numpy", "PIL", "av"}} & set(sys.modules)) or 0)
+"""
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).count("usage: fas") == len(COMMANDS) + 1
+
+
+def test_a_typo_gets_the_nearest_name(crops, tmp_path):
+    assert "Did you mean 'train'" in refused("trian")
+    assert "--batch-size" in fas_command("train", crops, "--out", tmp_path, "--batchsize", 8, status=2).err
+    (tmp_path / "c.yaml").write_text("adapter: {thetta: 1}")
+    assert "c.yaml: unknown setting 'adapter.thetta'. Did you mean 'adapter.theta'" in refused(
+        "train", crops, "--out", tmp_path, "--config", tmp_path / "c.yaml"
+    )
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--steps", 0], "steps must be between"),
+        (["--target", "d"], "There are: a, b, c"),
+        (["--device", "gpu"], "--device must be"),
+        (["--device", "cuda:99"], "not available"),
+        (["--kernels", "cuda"], "kernels='cuda' cannot run"),
+        (["--precision", "int8"], "int8"),
+        (["--image-size", 40], "multiple of"),
+        (["--config", "missing.yaml"], "cannot read missing.yaml"),
+    ],
+)
+def test_a_mistake_is_named_and_starts_no_run(crops, tmp_path, options, message):
+    assert message in refused("train", crops, "--out", tmp_path, *QUICK, *options)
+    assert not list(tmp_path.glob("[!.]*"))
+
+
+def test_scores_go_from_evaluate_to_metrics_unchanged(trained, crops, tmp_path):
+    evaluated = fas_command("evaluate", trained, crops, "--scores", tmp_path / "s.csv", "--json")
+    assert "was trained on a, b" in evaluated.err
+    assert {"auc", "eer", "hter", "apcer", "bpcer", "acer", "threshold"} <= set(evaluated.json)
+    assert (
+        fas_command("metrics", tmp_path / "s.csv", "--threshold", repr(evaluated.json["threshold"]), "--json").json
+        == evaluated.json
+    )
+    assert "is an input" in refused("evaluate", trained, crops, "--scores", crops)
+
+
+def test_doctor():
+    assert re.search(r"cpp +cpu +agrees with the reference", fas_command("doctor").out)
+
+
+def test_demo(tmp_path):
+    said = fas_command("demo", "--out", tmp_path, "--steps", 2).out
+    assert "simulated" in said and "protects nothing" in said and "8 bona fide and 8 attack videos" in said
+    assert "protects nothing" in (tmp_path / "report.html").read_text()
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
+
+
+def test_the_guides_commands_and_code_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for folder, count in (("recordings/door", 4), ("recordings/desk", 4), ("new-camera", 1), ("calibration", 1)):
+        for name, image in (("bonafide", portrait()), ("attack/print", recaptured(portrait()))):
+            for i in range(count):
+                write_clip(tmp_path / f"{folder}/{name}/{i}.mp4", [image.rotate(i).resize((128, 128))])
+    for i in range(1, 60):
+        shutil.copy("calibration/attack/print/0.mp4", f"calibration/attack/print/{i}.mp4")
+    portrait().save("visitor.jpg")
+    commands = [
+        shlex.split(line)
+        for block in blocks("guide.md", "sh")
+        for line in block.splitlines()
+        if line.startswith("fas ")
+    ]
+    smaller = {"train": [*QUICK, "--steps", 20], "adapt": ["--steps", 2]}
+    for _, name, *arguments in commands:
+        fas_command(name, *arguments, *smaller.get(name, []))
+    assert {command[1] for command in commands} >= {"prepare", "train", "adapt", "calibrate", "predict", "export"}
+    names = {}
+    for block in blocks("guide.md", "python"):
+        exec(block, names)
+    assert names["score"] == pytest.approx(names["result"].score, abs=0.02)
+
+
+def test_the_library_guides_code_runs():
+    names = {}
+    for block in blocks("library.md", "python"):
+        exec(block, names)
+    assert names["model"].head.weight.grad.any()
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("how", ["wheel without nvcc", "git"])
+def test_an_installed_copy_runs_from_another_folder(tmp_path, how):
+    """The dependencies come from this environment; the package is built in isolation, from the last commit."""
+    pip, target = [sys.executable, "-m", "pip", "--quiet"], tmp_path / "site"
+    source, environment = f"git+file://{ROOT}", dict(os.environ)
+    if how != "git":
+        path = os.pathsep.join(p for p in os.get_exec_path() if not shutil.which("nvcc", path=p))
+        subprocess.run(
+            [*pip, "wheel", "--no-deps", "-w", tmp_path, source],
+            check=True,
+            env=environment | {"PATH": path, "CUDA_HOME": str(tmp_path)},
+        )
+        (source,) = tmp_path.glob("*.whl")
+    subprocess.run([*pip, "install", "--no-deps", "--target", target, source], check=True)
+    code = "import sys, fas.cli, fas._cpu, fas.triton_kernels.style as s; print(fas._cpu.__file__, s.__file__)"
+    code += "; sys.exit(fas.cli.main(['demo', '--steps', '2']))"
+    result = subprocess.run(
+        [sys.executable, "-c", code],
+        cwd=tmp_path,
+        env=environment | {"PYTHONPATH": str(target)},
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == 0 and "cpp kernels" in result.stderr and result.stdout.count(str(target)) == 2, (
+        result.stderr
+    )
+    assert bool(list(target.glob("fas/_cuda*"))) == (how == "git" and bool(shutil.which("nvcc")))

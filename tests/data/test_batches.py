@@ -1,0 +1,74 @@
+from collections import Counter
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from fas import FasError
+from fas.data.batches import Sampler, as_floats
+from fas.data.manifest import Sample
+from fas.data.splits import cells, split_source
+from fas.settings import TrainSettings
+
+SIZES = {("a", 0): 7, ("a", 1): 30, ("b", 0): 4, ("b", 1): 9, ("c", 1): 5}
+SAMPLES = [
+    Sample(f"/{domain}{label}{i}", label, domain) for (domain, label), size in SIZES.items() for i in range(size)
+]
+
+
+def test_batches_are_balanced_in_a_fixed_layout_and_cover_everything():
+    sampler = Sampler(SAMPLES, TrainSettings(batch_size=12))
+    assert (sampler.size, sampler.bonafide_domains, sampler.labels.tolist()) == (10, 2, [0] * 4 + [1] * 6)
+    assert "".join(f"{s.domain}{s.label}" for s in sampler.samples(3)) == "a0a0b0b0a1a1b1b1c1c1"
+    seen = Counter(s.path for step in range(15) for s in sampler.samples(step) if (s.domain, s.label) == ("a", 1))
+    assert len(seen) == 30
+    with pytest.raises(FasError, match="at least 5"):
+        Sampler(SAMPLES, TrainSettings(batch_size=4))
+
+
+def test_ranks_and_passes_share_out_one_larger_batch():
+    whole = Counter(Sampler(SAMPLES, TrainSettings(batch_size=20)).samples(6))
+    ranks = [Sampler(SAMPLES, TrainSettings(batch_size=10), rank, 2).samples(6) for rank in (0, 1)]
+    assert ranks[0] != ranks[1]
+    assert (
+        Counter(ranks[0] + ranks[1])
+        == whole
+        == Counter(Sampler(SAMPLES, TrainSettings(batch_size=20, accumulate=2)).samples(6))
+    )
+
+
+def test_views_flip_and_stay_inside_the_image():
+    views = Sampler(SAMPLES, TrainSettings(batch_size=200)).views(0)[0]
+    assert 60 < (views[:, 0, 0] < 0).sum() < 140
+    assert (views.abs().sum(2) <= 1 + 1e-6).all() and views[:, 1, 1].min() >= 0.85
+    images = torch.randint(256, (5, 8, 8, 3), dtype=torch.uint8)
+    plain = Sampler(SAMPLES, TrainSettings(batch_size=5, flip=False, min_crop=1)).views(0)[0]
+    torch.testing.assert_close(as_floats(images, plain), images.permute(0, 3, 1, 2) / 255)
+    torch.testing.assert_close(as_floats(images, plain * torch.tensor([-1, 1, 1])), as_floats(images).flip(3))
+
+
+@given(
+    st.lists(st.tuples(st.sampled_from("ab"), st.integers(0, 1), st.integers(0, 6), st.integers(1, 9)), max_size=25),
+    st.booleans(),
+)
+def test_no_person_is_on_both_sides_and_every_cell_still_trains(videos, subjects):
+    samples = [
+        Sample(f"/{video}-{frame}", label, domain, str(video), str(subject) if subjects else "")
+        for video, (domain, label, subject, frames) in enumerate(videos)
+        for frame in range(frames)
+    ]
+    training, validation = split_source(samples, 0.2, seed=0)
+    assert Counter(training + validation) == Counter(samples)
+    assert not {s.person for s in training} & {s.person for s in validation}
+    assert set(cells(training)) == set(cells(samples))
+    assert {s.label for s in validation} in (set(), {0, 1})
+
+
+def test_about_a_fifth_is_held_out_unless_there_is_a_dev_split():
+    samples = [
+        Sample(f"/{d}{i}", i % 2, d, subject=f"{d}{i // 4}", split="dev" * (d == "b" and i < 8))
+        for d in "ab"
+        for i in range(200)
+    ]
+    assert Counter(s.domain for s in split_source(samples, 0.2, seed=1)[1]) == {"a": 40, "b": 8}

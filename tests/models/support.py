@@ -1,0 +1,33 @@
+import torch
+import torch.nn.functional as F
+
+from fas.models.base import StyleLayout
+
+
+def step(model, images, layout=StyleLayout(2, 1)):  # noqa: B008
+    """The logits, the auxiliary loss, and the gradients of one training pass, with fixed dropout masks."""
+    torch.manual_seed(1)
+    logits, auxiliary = model.train()(images, layout)
+    loss = F.cross_entropy(logits, torch.arange(len(images), device=images.device) * 2 // len(images)) + auxiliary
+    named = model.trainable()
+    gradients = torch.autograd.grad(loss, list(named.values()), materialize_grads=True)
+    return logits.detach(), auxiliary.detach(), dict(zip(named, gradients, strict=True))
+
+
+def distance(found, expected):
+    """Relative, over all of a step's gradients at once."""
+    found, expected = (torch.cat([g.flatten().cpu() for g in gradients.values()]) for gradients in (found, expected))
+    return float((found - expected).norm() / expected.norm())
+
+
+def assert_fused_agrees(model, images, kernels, layout=StyleLayout(2, 1)):  # noqa: B008
+    model.encoder.set_kernels(kernels)
+    assert model.encoder.is_fused()
+    found = step(model, images, layout)
+    model.encoder.set_kernels("reference")
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        expected = step(model, images, layout)
+    torch.testing.assert_close(found[0], expected[0], rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(found[1], expected[1], rtol=1e-4, atol=0)
+    for name, gradient in expected[2].items():
+        assert (found[2][name] - gradient).norm() <= 1e-3 * gradient.norm(), name

@@ -1,0 +1,172 @@
+import copy
+import subprocess
+import sys
+
+import pytest
+import timm
+import torch
+
+import fas
+from fas.models.base import StyleLayout
+from fas.models.precision import compute_dtype, has_int8
+from fas.ops import style_loss
+from tests.models.support import assert_fused_agrees, distance, step
+from tests.support import TINY, awaken
+
+
+def tiny(**settings):
+    return awaken(fas.create_model(**{"precision": "fp32"} | TINY | settings))
+
+
+def photographs(count, side=224):
+    from skimage import data
+
+    pictures = [data.astronaut(), data.chelsea(), data.coffee(), data.rocket()][:count]
+    floats = [torch.from_numpy(picture).permute(2, 0, 1)[None] / 255 for picture in pictures]
+    return torch.cat([torch.nn.functional.interpolate(picture, side, mode="area") for picture in floats])
+
+
+def test_fused_equals_reference_on_every_backend(backend):
+    model = tiny(image_size=48, device=backend.device, adapter={"bins": 2})
+    if backend.name == "cuda" and backend.emulated:
+        pytest.importorskip("triton")  # whose junction it uses
+    assert_fused_agrees(model, torch.rand(4, 3, 48, 48, device=backend.device), backend.name)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"adapter": {"kind": "no-histogram"}},
+        {"adapter": {"kind": "convpass", "dropout": 0}},
+        {"adapter": {"kind": "none"}},
+        {"backbone": "test_vit2"},  # no class token, mean pooling
+        {"backbone": "deit_tiny_distilled_patch16_224"},
+        {"depth": 1},
+    ],
+)
+@pytest.mark.parametrize("layout", [StyleLayout(2, 1), StyleLayout(1, 2)])
+def test_fused_equals_reference_in_every_form(settings, layout):
+    assert_fused_agrees(tiny(**settings), torch.rand(4, 3, 32, 32), "cpp", layout)
+
+
+@pytest.mark.parametrize(
+    ("backbone", "side"),
+    [
+        ("vit_tiny_patch16_224", 224),
+        ("vit_tiny_patch16_224", 160),
+        ("vit_small_patch14_reg4_dinov2", 112),  # register tokens and layer scale
+        pytest.param("vit_base_patch16_224", 224, marks=pytest.mark.long),
+        pytest.param("vit_large_patch16_224", 224, marks=pytest.mark.long),
+    ],
+)
+def test_pretrained_weights(backbone, side):
+    model, images = fas.create_model(backbone=backbone, image_size=side, precision="fp32").eval(), photographs(4, side)
+    vit = timm.create_model(backbone, pretrained=True, num_classes=0, img_size=side).eval()
+    mean, deviation = (torch.tensor(vit.pretrained_cfg[key]).view(3, 1, 1) for key in ("mean", "std"))
+    with torch.no_grad():
+        torch.testing.assert_close(
+            model.encoder(images).features, vit((images - mean) / deviation), rtol=1e-3, atol=1e-3
+        )
+    assert_fused_agrees(awaken(model, 0.01), images, "cpp")
+
+
+def test_bf16_is_as_accurate_fused_as_under_autocast():
+    images, results = photographs(4), {}
+    for kernels, precision in (("reference", "fp32"), ("reference", "bf16"), ("cpp", "bf16")):
+        torch.manual_seed(0)
+        model = fas.create_model(backbone="vit_tiny_patch16_224", kernels=kernels, precision=precision)
+        results[kernels, precision] = step(awaken(model, 0.01), images)
+    exact, autocast, fused = results.values()
+    assert distance(fused[2], exact[2]) <= 2 * distance(autocast[2], exact[2])
+    assert (fused[0] - exact[0]).norm() <= 2 * (autocast[0] - exact[0]).norm()
+    assert {p.dtype for p in model.trainable().values()} == {torch.float32}
+    assert model.encoder.vit.blocks[0].mlp.fc1.weight.dtype is torch.bfloat16
+
+
+def test_tsr_reads_the_last_mlps_patch_tokens_of_the_bona_fide_images():
+    model, images, seen = tiny(kernels="reference", style_weight=0.5).eval(), torch.rand(8, 3, 32, 32), []
+    model.encoder.vit.blocks[-1].mlp.register_forward_hook(lambda _, __, output: seen.append(output))
+    _, auxiliary = model(images, StyleLayout(2, 2))
+    assert auxiliary > 0
+    torch.testing.assert_close(auxiliary, 0.5 * style_loss(seen[0][:4, 1:].view(2, 2, 4, 64)), rtol=1e-4, atol=0)
+
+
+@pytest.mark.parametrize("kernels", ["cpp", "reference"])
+def test_checkpointing_changes_no_gradient(kernels):
+    model, images = tiny(kernels=kernels), torch.rand(4, 3, 32, 32)
+    expected = step(model, images)
+    model.encoder.checkpointing = True
+    torch.testing.assert_close(step(model, images), expected)
+
+
+@pytest.mark.parametrize(
+    "settings", [{"adapter": {"kind": "linear"}}, {"adapter": {"placement": "concat"}}, {"backbone": "test_vit3"}]
+)
+def test_other_blocks_train_through_their_plain_modules(settings):
+    model = tiny(precision="bf16", **settings)
+    logits, auxiliary, gradients = step(model, torch.rand(4, 3, 32, 32))
+    assert logits.dtype is auxiliary.dtype is torch.float32
+    assert gradients["encoder.vit.blocks.0.adapter_attn.down.weight"].abs().sum() > 0
+
+
+@pytest.mark.parametrize(
+    "precision",
+    ["fp32", "bf16", "fp16", pytest.param("int8", marks=pytest.mark.skipif(not has_int8(), reason="needs VNNI"))],
+)
+def test_one_checkpoint_serves_every_precision_and_ignores_its_batch(precision):
+    source, model, images = (
+        tiny(kernels="reference").eval(),
+        tiny(precision=precision, seed=3).eval(),
+        torch.rand(5, 3, 32, 32),
+    )
+    model(images)  # packs the weights that are about to be replaced
+    model.load_state_dict(source.state_dict())
+    with torch.inference_mode():
+        found = model(images)
+        torch.testing.assert_close(found, source(images), rtol=0, atol=1e-5 if precision == "fp32" else 0.03)
+        torch.testing.assert_close(torch.cat([model(image[None]) for image in images]), found, rtol=0, atol=1e-4)
+        assert model(images[:0]).shape == (0, 2)
+
+
+def test_the_model_can_be_copied_cast_compiled_and_called_under_autocast():
+    model, images = tiny().eval(), torch.rand(2, 3, 32, 32)
+    expected = model(images)
+    torch.testing.assert_close(copy.deepcopy(model).double()(images).float(), expected)
+    torch.testing.assert_close(torch.compile(model, fullgraph=True, backend="aot_eager")(images), expected)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert torch.equal(model(images), expected)
+
+
+def test_auto_picks_no_emulated_type(monkeypatch):
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (7, 5))
+    assert compute_dtype("auto", torch.device("cpu")) is torch.float32
+    assert compute_dtype("auto", torch.device("cuda")) is torch.float16
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"backbone": "vit_tiny_patch16_244"}, "Did you mean 'vit_tiny_patch16_224'"),
+        ({"adaptor": {}}, "Did you mean 'adapter'"),
+        ({"adapter": {"width": 65}}, "width must be between 1 and 64"),
+        ({"prompts": {"tokens": 2}}, "prompts does not apply to method s-adapter"),
+        ({"pretrained": True, "weights": "nowhere.safetensors"}, "do not exist"),
+        ({"precision": "int8", "kernels": "reference"}, "int8"),
+    ],
+)
+def test_a_wrong_setting_is_named(settings, message):
+    with pytest.raises(fas.FasError, match=message):
+        tiny(**settings)
+
+
+@pytest.mark.parametrize("images", [torch.zeros(1, 3, 32, 32, dtype=torch.uint8), torch.zeros(1, 32, 32, 3)])
+def test_a_wrong_input_is_named(images):
+    with pytest.raises(fas.FasError, match=r"float RGB in \[0, 1\] of shape \[B, 3, 32, 32\]"):
+        tiny()(images)
+
+
+def test_training_imports_no_media_detector_or_clip_package():
+    code = "import sys, fas.training.loop, fas.models.s_adapter"
+    code += "; print({'av', 'facenet_pytorch', 'open_clip', 'tyro'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"

@@ -1,0 +1,62 @@
+"""A short training on generated data. Without a GPU it runs on the CPU, as a rehearsal."""
+
+import numpy as np
+import pytest
+import torch
+
+import fas
+from fas.data.batches import Batch
+from fas.data.dataset import Dataset
+from fas.data.manifest import read_manifest
+from fas.evaluation import measure
+from fas.models.base import StyleLayout
+from fas.settings import CropSettings, TrainSettings
+from fas.training.loop import Task, train
+from fas.training.run import read_log
+from fas.training.step import EAGER_STEPS, Step
+from tests.conftest import HAS_GPU
+from tests.support import TINY, awaken, write_dataset
+
+pytestmark = pytest.mark.gpu
+needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
+KERNELS = ["triton", "cuda"] if HAS_GPU else ["cpp"]
+
+
+def run(folder, name, **settings):
+    data = Dataset(read_manifest(write_dataset(folder / "data")), CropSettings(detector="none", size=32))
+    recipe = TrainSettings(**TINY | {"steps": 40, "batch_size": 12, "lr": 1e-3, "validate_every": 20} | settings)
+    _, scores = train(recipe, Task.from_manifest(data, "c"), folder / name)
+    return np.array([line["loss"] for line in read_log(folder / name)]), measure(scores).auc
+
+
+@pytest.mark.parametrize("kernels", KERNELS)
+def test_replayed_steps_follow_the_reference_curve_across_a_resume(tmp_path, kernels, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    run(tmp_path, "fused", kernels=kernels, precision="fp32", steps=20)
+    found, _ = run(tmp_path, "fused", kernels=kernels, precision="fp32")
+    np.testing.assert_allclose(found, run(tmp_path, "plain", kernels="reference", precision="fp32")[0], rtol=2e-3)
+
+
+@pytest.mark.parametrize("settings", [{}, {"precision": "fp16"}, {"checkpointing": True, "accumulate": 3}])
+def test_it_learns(tmp_path, settings):
+    losses, auc = run(tmp_path, "run", **settings)
+    assert losses[-5:].mean() < losses[:5].mean() and auc > 0.95
+
+
+@needs_gpu
+@pytest.mark.parametrize("kernels", KERNELS)
+def test_a_step_never_waits_for_the_gpu(kernels):
+    model = awaken(fas.create_model(**TINY, kernels=kernels, device="cuda"))
+    step = Step(model, torch.tensor([0, 0, 1, 1]), StyleLayout(2, 1), lr=1e-3)
+    batch = Batch(
+        torch.randint(256, (1, 4, 32, 32, 3), dtype=torch.uint8).pin_memory(),
+        torch.eye(2, 3).repeat(1, 4, 1, 1).pin_memory(),
+    )
+    for _ in range(EAGER_STEPS + 1):
+        step(batch)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        losses = step(batch)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert step.graph and losses.isfinite().all()
