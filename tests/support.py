@@ -78,7 +78,9 @@ def portrait():
     """scikit-image's astronaut, 256 pixels square, with the face at about (85, 60) to (165, 175)."""
     from skimage import data
 
-    return Image.fromarray(data.astronaut()).crop((100, 0, 356, 256))
+    image = Image.fromarray(data.astronaut()).crop((100, 0, 356, 256))
+    image.paste("grey", (0, 190, 256, 256))  # MTCNN sometimes sees a second face in the collar
+    return image
 
 
 def write_clip(path, images, rotation=0, codec=None, **options):

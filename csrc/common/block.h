@@ -45,7 +45,6 @@ struct Quantize {
   const void* values;
   std::uint8_t* codes;
   float *scales, *offsets;
-  const float* column_scales;  // applied first, if given
   i64 rows, columns;
   DType dtype;
 };

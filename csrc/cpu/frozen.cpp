@@ -44,12 +44,9 @@ void quantize(const Quantize& q, i64 threads) {
   with_storage<float>(q.dtype, [&](auto* type) {
     for_rows(q.rows, q.columns, threads, [q](i64 row) {
       const auto* values = decltype(type)(q.values) + row * q.columns;
-      const auto get = [=](i64 i, i64 n) FAS_LAMBDA {
-        return q.column_scales ? load(values + i, n) * load(q.column_scales + i, n) : load(values + i, n);
-      };
       Floats high{}, low{}, poison{};  // the last is NaN if any value is not finite
       for_vectors<float>(q.columns, [&](i64 i, i64 n) FAS_LAMBDA {
-        const Floats v = get(i, n);
+        const Floats v = load(values + i, n);
         high = v > high ? v : high;
         low = v < low ? v : low;
         poison += v * 0.0f;
@@ -59,7 +56,7 @@ void quantize(const Quantize& q, i64 threads) {
       q.offsets[row] = offset;
       std::uint8_t* codes = q.codes + row * q.columns;
       for_vectors<float>(q.columns, [=](i64 i, i64 n) FAS_LAMBDA {
-        const auto bytes = low_bytes(bits_as<Words>((get(i, n) - offset) * inverse + 0x1p23f));  // the addition rounds
+        const auto bytes = low_bytes(bits_as<Words>((load(values + i, n) - offset) * inverse + 0x1p23f));  // the addition rounds
         n == LANES<float> ? write(codes + i, bytes) : copy_short(codes + i, &bytes, n);
       });
     });

@@ -1,8 +1,6 @@
 """Finds faces and cuts them out. Preparation and prediction share this, so both see the same pixels."""
 
-import functools
 from pathlib import Path
-from typing import Any
 
 from PIL import Image
 
@@ -10,31 +8,20 @@ from fas.settings import CropSettings
 
 Box = tuple[int, int, int, int]  # left, top, right, bottom
 
-# Frames are shrunk until the smallest wanted face is this many pixels: the size of MTCNN's second stage.
-DETECTED_FACE = 24
-
-
-@functools.cache
-def _mtcnn() -> Any:
-    import torch
-    from facenet_pytorch import MTCNN
-
-    with torch.random.fork_rng([]), torch.inference_mode(False):  # building it draws start values
-        return MTCNN(min_face_size=DETECTED_FACE, select_largest=True).eval().requires_grad_(False)
+SMALLEST_FACE = 24  # pixels: what MTCNN's second network sees
 
 
 def find_faces(image: Image.Image, settings: CropSettings) -> list[Box]:
     """Boxes inside the image, the largest first."""
     if settings.detector == "none":
         return [(0, 0, *image.size)]
-    if min(image.size) < DETECTED_FACE:
-        return []
-    scale = min(1.0, DETECTED_FACE / (settings.min_face * min(image.size)))
-    small = image.resize((round(image.width * scale), round(image.height * scale)), Image.Resampling.BOX)
-    found, _ = _mtcnn().detect(small)
-    scales = [image.width / small.width, image.height / small.height] * 2
-    boxes = (clamped(image, *(corners * scales)) for corners in ([] if found is None else found))
-    return [box for box in boxes if box]
+    from fas.data.mtcnn import detect
+
+    smallest = max(SMALLEST_FACE, settings.min_face * min(image.size))
+    shrink = int(smallest // SMALLEST_FACE)  # by a whole number, which is quick
+    found = detect(image.reduce(shrink), smallest / shrink)
+    boxes = [box for corners in found if (box := clamped(image, *(corners * shrink).tolist()))]
+    return sorted(boxes, key=lambda box: (box[0] - box[2]) * (box[3] - box[1]))
 
 
 def clamped(image: Image.Image, left: float, top: float, right: float, bottom: float) -> Box | None:

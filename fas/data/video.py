@@ -64,7 +64,10 @@ def _decoded(source: str, threads: int, camera: bool = False) -> Iterator[Any]:
 
 def _upright(frame: Any) -> Image.Image:
     """PyAV never rotates, and reports the container's tag as degrees counterclockwise."""
-    image = Image.fromarray(frame.to_ndarray(format="rgb24"))
+    from av.video.reformatter import VideoReformatter
+
+    # Not the frame's own: that one is shared and threaded, and would wait forever in a forked worker.
+    image = Image.fromarray(VideoReformatter().reformat(frame, format="rgb24", threads=1).to_ndarray())
     return image.rotate(round(frame.rotation / 90) * 90, expand=True) if frame.rotation else image
 
 

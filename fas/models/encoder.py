@@ -95,12 +95,17 @@ class Encoder(Backbone):
 
     def forward(self, images: Tensor, tapped: int = 0) -> Encoding:
         """The last block's taps cover at least the first `tapped` images."""
-        if images.dim() != 4 or images.shape[1:] != (3, *self.image_size) or not images.is_floating_point():
+        if (
+            images.dim() != 4
+            or images.shape[1:] != (3, *self.image_size)
+            or not images.is_floating_point()
+            or not images.numel()
+        ):
             raise FasError(
                 f"the model takes float RGB in [0, 1] of shape [B, 3, {self.image_size[0]}, {self.image_size[1]}], "
                 f"not {images.dtype} {list(images.shape)}"
             )
-        vit, fused = self.vit, self.is_fused() and images.shape[0] > 0
+        vit, fused = self.vit, self.is_fused()
         with autocast(images.device, self.dtype):
             pixels = (images.to(self.mean.dtype) - self.mean) / self.deviation
             patches = self._embed(pixels) if fused else vit.patch_embed(pixels)

@@ -61,7 +61,7 @@ def _in_int8(weight: Tensor) -> Product:
             torch.empty_like(x, dtype=torch.uint8),
             x.new_empty((2, rows), dtype=torch.float32).unbind(),
         )
-        native.cpu("quantize", x, tokens, *ranges, None, rows, inputs, dtype)
+        native.cpu("quantize", x, tokens, *ranges, rows, inputs, dtype)
         raw = torch.ops.onednn.qlinear_pointwise.default(
             tokens, 1.0, 0, packed, scales, zero_points, None, 1.0, 0, torch.float32, "none", [], ""
         )

@@ -172,3 +172,14 @@ def test_a_blank_wall_has_no_face(size):
 def test_a_data_sets_own_boxes(tmp_path, name, text, box):
     (tmp_path / name).write_text(text)
     assert given_box(Image.new("RGB", (448, 896)), str(tmp_path / name)) == box
+
+
+@pytest.mark.parametrize("angle", [-20, 0, 15])
+def test_the_cascade_agrees_with_facenet_pytorchs_own(angle):
+    from facenet_pytorch import MTCNN
+
+    frame = Image.new("RGB", (480, 300), "grey")
+    frame.paste(portrait().rotate(angle))
+    frame.paste(portrait().resize((120, 120)), (330, 150))
+    expected = MTCNN(min_face_size=24).detect(frame)[0].astype(float)
+    np.testing.assert_allclose(find_faces(frame, CropSettings()), expected, atol=6)

@@ -125,7 +125,6 @@ def test_one_checkpoint_serves_every_precision_and_ignores_its_batch(precision):
         found = model(images)
         torch.testing.assert_close(found, source(images), rtol=0, atol=1e-5 if precision == "fp32" else 0.03)
         torch.testing.assert_close(torch.cat([model(image[None]) for image in images]), found, rtol=0, atol=1e-4)
-        assert model(images[:0]).shape == (0, 2)
 
 
 def test_the_model_can_be_copied_cast_compiled_and_called_under_autocast():
@@ -160,7 +159,9 @@ def test_a_wrong_setting_is_named(settings, message):
         tiny(**settings)
 
 
-@pytest.mark.parametrize("images", [torch.zeros(1, 3, 32, 32, dtype=torch.uint8), torch.zeros(1, 32, 32, 3)])
+@pytest.mark.parametrize(
+    "images", [torch.zeros(1, 3, 32, 32, dtype=torch.uint8), torch.zeros(1, 32, 32, 3), torch.zeros(0, 3, 32, 32)]
+)
 def test_a_wrong_input_is_named(images):
     with pytest.raises(fas.FasError, match=r"float RGB in \[0, 1\] of shape \[B, 3, 32, 32\]"):
         tiny()(images)

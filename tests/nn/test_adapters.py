@@ -60,7 +60,7 @@ def test_each_ablation_is_a_different_function():
     options = [{"kind": kind} for kind in ("s-adapter", "no-histogram", "convpass", "linear", "none")]
     for option in [*options, {"placement": "serial"}, {"placement": "concat"}]:
         torch.manual_seed(0)
-        vit = fas.add_adapters(timm.create_model("test_vit", img_size=32, depth=1, num_classes=0), **option)
+        vit = fas.add_adapters(timm.create_model("test_vit", img_size=32, depth=2, num_classes=0), **option)
         outputs.append(awaken(vit, 0.2).eval()(images))
     assert torch.pdist(torch.cat(outputs)).min() > 1e-3
 
