@@ -41,7 +41,7 @@ def stages(out: Path, rehearse: bool) -> dict[str, Stage]:
             [python, f"bench/{script}.py", "--out", str(out), *(small if rehearse else real).split()], ("rich", *needs)
         )
 
-    quick = "--models tiny --batches 6 --rounds 1 --no-compile"
+    quick = "--models tiny --batches 6 --rounds 1 --compile"
     return {
         "build": Stage([python, "setup.py", "build_ext", "--inplace"], ("pybind11", "ninja", "setuptools")),
         "tests": Stage(
@@ -60,7 +60,7 @@ def stages(out: Path, rehearse: bool) -> dict[str, Stage]:
         ),
         "style": bench("style_kernel", "--shapes 3x8x196x768 --types fp32 bf16", "--shapes 3x2x49x64", "matplotlib"),
         "step": bench("train_step", "--models base --batches 48", quick, "timm"),
-        "inference": bench("inference", "--models base --batches 1 128 --no-compile", quick, "timm"),
+        "inference": bench("inference", "--models base --batches 1 128 --compile", quick, "timm"),
         "overhead": bench("overhead", "--models base", "--models tiny", "timm", "fvcore"),
     }
 

@@ -26,11 +26,11 @@ def _measure(name: str, size: int, arguments: argparse.Namespace) -> Iterator[Ro
 
     plain = peer(name, model)
     jobs = {"fp32": job(plain), "autocast": job(plain, dtype)}
-    if not arguments.no_compile:
+    if name in arguments.compile:
         torch.compiler.reset()
         mode = "reduce-overhead" if device.type == "cuda" else None
         jobs["compile"] = job(torch.compile(plain, mode=mode, dynamic=False), dtype)
-        if device.type == "cpu":
+        if device.type == "cpu" and name != "s-cptl":
             jobs["compile, frozen"] = job(torch.compile(plain, options={"freezing": True}, dynamic=False), dtype)
             with torch._inductor.config.patch(freezing=True):
                 jobs["compile, frozen"]()

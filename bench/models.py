@@ -21,8 +21,8 @@ def parse(description: str | None, cpu_batches: list[int], gpu_batches: list[int
         "--models", choices=MODELS, nargs="+", default=list(MODELS), help="ViTs under S-Adapter, or S-CPTL"
     )
     parser.add_argument("--batches", type=int, nargs="+")
-    parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile, which takes minutes a case")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--compile", nargs="*", default=["base", "s-cptl"], help="models to compile: minutes each")
+    parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     arguments.batches = arguments.batches or (gpu_batches if arguments.device.type == "cuda" else cpu_batches)
     arguments.dtype = compute_dtype("auto", arguments.device)

@@ -35,7 +35,7 @@ def saved_bytes(job: Job, model: nn.Module) -> int:
 
 
 def force_gradient(model: Any) -> None:
-    """As far down as the first adapter's input: past the first block's attention would be more than adapters need."""
+    """A learnable number before the first block."""
     nudge = model.nudge = nn.Parameter(torch.zeros(1, device=next(model.parameters()).device))
     vit = model.encoder.vit if isinstance(model, Model) else model.vit
     vit.norm_pre.register_forward_hook(lambda _, __, x: x + nudge)
@@ -81,7 +81,7 @@ def _measure(name: str, size: int, arguments: argparse.Namespace) -> Iterator[Ro
     plain = peer(name, model)
     add_peer("fp32", plain, plain, torch.float32)
     add_peer("autocast", plain, plain, arguments.dtype)
-    if not arguments.no_compile:
+    if name in arguments.compile:
         torch.compiler.reset()
         mode = "reduce-overhead" if device.type == "cuda" else None  # which replays CUDA graphs
         add_peer("compile", plain, torch.compile(plain, mode=mode, dynamic=False), arguments.dtype)

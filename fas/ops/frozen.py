@@ -88,22 +88,22 @@ def _fake_backward(grad: Tensor, first: Tensor, *_: Any) -> Tensor:
     return grad.new_empty((*grad.shape[:-1], first.shape[1]))
 
 
-def _run_backward(grad: Tensor, first: Tensor, second: Tensor | None, slopes: Tensor, int8: bool) -> Tensor:
+def _run_backward(grad: Tensor, first: Tensor, second: Tensor | None, slopes: Tensor) -> Tensor:
+    """Never in 8 bits: the gradients would not hold up."""
     rows = _rows(grad)
     if second is not None:
-        rows = product(second.T, int8)(rows, None).mul_(slopes)
-    return product(first.T, int8)(rows, None).view(*grad.shape[:-1], -1)
+        rows = product(second.T, False)(rows, None).mul_(slopes)
+    return product(first.T, False)(rows, None).view(*grad.shape[:-1], -1)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     ctx.save_for_backward(inputs[1], inputs[3], output[1])
     ctx.mark_non_differentiable(output[1])
     ctx.set_materialize_grads(False)
-    ctx.int8 = inputs[6]
 
 
 def _differentiate(ctx: Any, grad: Tensor | None, _: Tensor | None) -> tuple[Tensor | None, ...]:
-    return None if grad is None else _backward(grad, *ctx.saved_tensors, ctx.int8), *[None] * 7
+    return None if grad is None else _backward(grad, *ctx.saved_tensors), *[None] * 7
 
 
 _backward = operator("frozen_layers_backward", _run_backward, _fake_backward)

@@ -97,6 +97,8 @@ def junction(
     keep = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
     settings = prefix_tokens, eps, 1 / (1 - update.dropout), dtype, backend
     total, normed, prefix, patches, *_ = _forward(*tensors, *settings, keep)
+    if keep and not any(t is not None and t.requires_grad for t in tensors[:-2]):
+        total, normed = total.detach(), normed.detach()  # only `down` learns, so the next branch needs no backward
     return Joined(total, normed, Bottleneck(prefix, patches) if down else None)
 
 
