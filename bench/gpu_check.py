@@ -17,6 +17,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 TOTAL_SECONDS = 460
+# setup.py survives a CUDA module that does not compile, but this check must not.
+BUILD = '"$0" setup.py build_ext --inplace && "$0" -c "import fas._cpu, fas._cuda"'
 
 
 @dataclass(frozen=True)
@@ -28,8 +30,9 @@ class Stage:
 
 def stages(out: Path, rehearse: bool) -> dict[str, Stage]:
     python = sys.executable
-    pytest = [python, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-m", "gpu and not long"]
-    spread = ["-n", "8"] if importlib.util.find_spec("xdist") and not rehearse else []
+    pytest = [python, "-m", "pytest", "-v", "-p", "no:cacheprovider", "-m", "gpu and not long"]
+    spread = ["-n", "5"] if importlib.util.find_spec("xdist") and not rehearse else []
+    operations = [*pytest, *spread, "tests/ops", "--ignore", "tests/ops/test_huge.py"]
     sanitized = [*pytest, "tests/ops", "-k", "test_the_papers_shape or test_golden_numbers or test_absent_parts"]
     sanitizer = [] if rehearse else ["compute-sanitizer", "--error-exitcode", "1", "--tool"]
 
@@ -43,10 +46,10 @@ def stages(out: Path, rehearse: bool) -> dict[str, Stage]:
 
     quick = "--models tiny --batches 6 --rounds 1 --compile"
     return {
-        "build": Stage([python, "setup.py", "build_ext", "--inplace"], ("pybind11", "ninja", "setuptools")),
-        "tests": Stage(
-            [*pytest, *spread, "tests/ops", "--ignore", "tests/ops/test_huge.py"], ("pytest", "hypothesis"), 1
-        ),
+        "build": Stage(["sh", "-c", BUILD, python], ("pybind11", "ninja", "setuptools")),
+        # A process for each backend, since one's illegal access would fail the other's tests too.
+        "triton": Stage([*operations, "-k", "triton"], ("pytest", "hypothesis"), 1),
+        "cuda": Stage([*operations, "-k", "not triton"], ("pytest", "hypothesis"), 1),
         "huge": Stage([*pytest, "tests/ops/test_huge.py"], ("pytest", "hypothesis"), 1),
         "memcheck": sanitize("memcheck"),
         "racecheck": sanitize("racecheck", "--kernel-name", "kns=fas"),

@@ -15,6 +15,7 @@ from fas.data.faces import Box, cut, find_faces
 from fas.data.images import as_rgb, is_video, model_input, read_image
 from fas.data.video import all_frames, spaced_frames
 from fas.errors import FasError
+from fas.progress import log
 from fas.training.processes import choose_device
 from fas.training.run import Checkpoint
 from fas.training.scoring import batch_size, margins, probabilities
@@ -43,6 +44,8 @@ class Prediction:
 
 class Detector:
     """Crops, normalises and decides as the run did in evaluation. Make one with `fas.load`."""
+
+    _warned = False
 
     def __init__(
         self, checkpoint: Checkpoint, kernels: str, precision: str, device: torch.device, weights: str | None
@@ -119,6 +122,11 @@ class Detector:
         return image
 
     def _find(self, image: Image.Image) -> Found:
+        if self.crop.detector == "none" and not self._warned:
+            log.warning(
+                "This run was trained on ready crops, so each input is taken whole as a face. None is looked for"
+            )
+            self._warned = True
         size = self.model.encoder.image_size
         return [(box, model_input(cut(image, box, self.crop), size)) for box in find_faces(image, self.crop)]
 

@@ -6,7 +6,8 @@ BONAFIDE, ATTACK = 0, 1
 NAMES = ("bonafide", "attack")
 
 _BONAFIDE_WORDS = ("bonafide", "real", "live", "genuine", "authentic")
-_ATTACK_WORDS = ("attack", "attacks", "spoof", "spoofed", "spoofing", "fake", "print", "replay", "mask")
+ATTACK_TYPES = ("print", "replay", "mask")
+_ATTACK_WORDS = ("attack", "attacks", "spoof", "spoofed", "spoofing", "fake", *ATTACK_TYPES)
 WORDS = dict.fromkeys(_BONAFIDE_WORDS, BONAFIDE) | dict.fromkeys(_ATTACK_WORDS, ATTACK)
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from fas.errors import FasError
 from fas.files import read_text, replacing
-from fas.labels import BONAFIDE, parse_label
+from fas.labels import ATTACK_TYPES, BONAFIDE, parse_label
 
 MAX_BYTES = 2 << 30
 MAX_ROWS = 10_000_000
@@ -56,6 +56,11 @@ class Table:
         if bonafide_label is not None and BONAFIDE not in labels and len(numbers := set(self.column("label"))) > 1:
             raise FasError(f"{self.path}: no label is {bonafide_label}. There are {', '.join(sorted(numbers)[:9])}")
         return labels
+
+    def attack_types(self, given: list[str]) -> list[str]:
+        """A label such as "print" is an attack type too, where none is given."""
+        words = self.translate("label", lambda text: text.lower() if text.lower() in ATTACK_TYPES else "")
+        return [kind or word for kind, word in zip(given, words, strict=True)] if any(words) else given
 
 
 def _names(cells: list[str]) -> list[str]:

@@ -42,7 +42,8 @@ __device__ __forceinline__ float block_sum(float value) {
 template <class S> __global__ void __launch_bounds__(THREADS) coefficients(Style s) {
   const i64 size = s.token_space ? s.length : s.channels, side = s.side();
   const float scale = float(s.gram_scale());
-  const auto get = [&](i64 i) { return s.matrices[i] * scale; };
+  // Rounded by itself: fused into a subtraction, it would leave a residue between equal domains.
+  const auto get = [&](i64 i) { return __fmul_rn(s.matrices[i], scale); };
   const auto put = [&](i64 i, float value) {
     if (s.coefficients) static_cast<S*>(s.coefficients)[i] = S(value);
   };

@@ -33,7 +33,7 @@ def prepare(
 
     samples = read_source(source, reading, layout, crop.frames)
     log.info(f"Found {by_class(samples)} files, of {len({sample.recording for sample in samples}):,} recordings")
-    if reading.cropped:
+    if reading.cropped or all(sample.box in ("whole", "trim") for sample in samples):
         crop = dataclasses.replace(crop, detector="none")
     print(crop_faces(samples, out, crop, reading.skip_bad, workers))
 

@@ -3,7 +3,6 @@
 import dataclasses
 import itertools
 import json as json_format
-import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -50,11 +49,11 @@ def predict(
             _print(f"{inputs[0]}#{number}", prediction, json)
         return 0
     names, files = itertools.tee(_files(inputs, annotate))
-    predictions = detector.predict_many(files, every_frame=every_frame, frame_scores=frame_scores)
-    for name, prediction in zip(names, predictions, strict=True):
+    predictions = detector.predict_many((file for file, _ in files), every_frame=every_frame, frame_scores=frame_scores)
+    for (name, inside), prediction in zip(names, predictions, strict=True):
         if annotate and prediction.verdict != "error":
             try:
-                _annotate(detector, name, prediction, annotate)
+                _annotate(detector, name, prediction, annotate / inside.parent)
             except FasError as error:
                 prediction = Prediction("error", error=str(error))
         _print(str(name), prediction, json)
@@ -62,21 +61,16 @@ def predict(
     return int(failed)
 
 
-def _files(inputs: list[Path], skipped: Path | None) -> Iterator[Path]:
-    """A folder with nothing to score stands for itself, and so becomes an error line."""
-    from fas.data.images import is_media
+def _files(inputs: list[Path], skipped: Path | None) -> Iterator[tuple[Path, Path]]:
+    """Each file, and its name within its input. A folder with nothing to score becomes an error line."""
+    from fas.data.folders import media_files
 
     for source in inputs:
-        found = False
-        for folder, folders, files in os.walk(source):
-            folders[:] = sorted(
-                n for n in folders if n[0] != "." and not (skipped and Path(folder, n).resolve() == skipped.resolve())
-            )
-            for name in sorted(name for name in files if is_media(name) and name[0] != "."):
-                found = True
-                yield Path(folder, name)
-        if not found:
-            yield source
+        name = None
+        for name in media_files(source, skipped) if source.is_dir() else ():
+            yield source / name, Path(name)
+        if name is None:
+            yield source, Path(source.name)
 
 
 def _print(name: str, prediction: "Prediction", as_json: bool) -> None:

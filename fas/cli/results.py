@@ -4,7 +4,7 @@ import dataclasses
 import json as json_format
 import math
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 from fas.cli.parsing import Running, Runtime, Source
 from fas.cli.printing import print_metrics
@@ -12,33 +12,7 @@ from fas.errors import FasError
 from fas.files import locked, require_distinct
 from fas.settings import Level, SourceSettings, Split
 
-if TYPE_CHECKING:
-    from fas.evaluation import Scores
-    from fas.training.run import Checkpoint
-
 Species = Literal["attack_type", "instrument"]
-
-
-def _score(
-    run: Path,
-    manifest: Path,
-    domain: str | None,
-    split: Split | None,
-    runtime: Runtime,
-    reading: SourceSettings,
-) -> "tuple[Checkpoint, Scores]":
-    from fas.data.dataset import open_dataset
-    from fas.progress import log
-    from fas.training.scoring import score
-
-    detector = runtime.load(run)
-    data = open_dataset([manifest], reading, detector.crop).select(domain, split)
-    seen = {sample.domain for sample in data.samples if sample.split != "test"} & set(detector.checkpoint.domains)
-    if seen:
-        log.warning(
-            f"The run was trained on {', '.join(sorted(seen))}. Recordings that it has seen make these figures too good"
-        )
-    return detector.checkpoint, score(detector.model, data)
 
 
 def evaluate(
@@ -70,14 +44,24 @@ def evaluate(
         species: The column that tells attack types apart.
         resamples: For the intervals. 0 skips them.
     """
+    from fas.data.dataset import open_dataset
     from fas.evaluation import write_scores
+    from fas.progress import log
+    from fas.training.scoring import score
+    from fas.training.seen import trained_on
 
     if scores:
         require_distinct(scores, manifest, manifest / "manifest.csv", run, *run.glob("*.safetensors"))
-    checkpoint, found = _score(run, manifest, domain, split, runtime, reading)
+    detector = runtime.load(run)
+    data = open_dataset([manifest], reading, detector.crop).select(domain, split)
+    if seen := sum(map(trained_on(run), data.samples)):
+        log.warning(
+            f"The run was trained on {seen:,} of these {len(data.samples):,} frames, so the figures are too good"
+        )
+    found = score(detector.model, data)
     if scores:
         write_scores(scores, found, bob)
-    print_metrics(found, checkpoint.threshold, level, species, resamples, json)
+    print_metrics(found, detector.threshold, level, species, resamples, json)
 
 
 def metrics(
@@ -144,21 +128,29 @@ def calibrate(
 
     Args:
         run: A run folder.
-        manifest: Recordings that the run was not trained on.
+        manifest: Prepared or raw. Files that the run was trained on are left out.
         apcer: As a fraction, such as 0.01.
         save: Make it the run's threshold, for predict, evaluate and export.
         level: Whether verdicts will be on videos or on single frames.
         domain: Only this domain's rows.
-        split: Only these rows. By default the test split where there is one, and otherwise all.
+        split: Only these rows. By default the dev split where there is one.
         json: Print one JSON object.
     """
+    from fas.data.dataset import open_dataset
     from fas.evaluation import calibrate as find_threshold
     from fas.evaluation.metrics import percent
+    from fas.progress import log
+    from fas.training.scoring import score
+    from fas.training.seen import trained_on
 
     if save and not run.is_dir():
         raise FasError("--save needs the run's folder")
-    checkpoint, scores = _score(run, manifest, domain, split, runtime, reading)
-    found = find_threshold(scores.at(level), apcer)
+    detector, seen = runtime.load(run), trained_on(run)
+    checkpoint = detector.checkpoint
+    data = open_dataset([manifest], reading, detector.crop).select(domain, split, usual="dev")
+    if count := sum(map(seen, data.samples)):
+        log.info(f"Leaving out {count:,} of {len(data.samples):,} frames, which the run was trained on")
+    found = find_threshold(score(detector.model, data.where(lambda sample: not seen(sample))).at(level), apcer)
     if save:
         with locked(run):
             source = f"calibrated for an APCER of {apcer:g}, by {level}"

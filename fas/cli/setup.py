@@ -26,8 +26,9 @@ def demo(out: Path = Path("fas-demo"), steps: int = 80, kernels: Kernels = "auto
     from fas.data.simulate import write_simulated_data
     from fas.evaluation.report import write_report
     from fas.settings import CropSettings
-    from fas.training.loop import Task, train
+    from fas.training.loop import train
     from fas.training.processes import choose_device
+    from fas.training.task import Task
 
     print(SIMULATED, flush=True)
     crops = prepare(read_manifest(write_simulated_data(out / "frames")), out / "data", CropSettings(detector="none"))

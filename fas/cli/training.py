@@ -27,8 +27,9 @@ def train(
     """
     from fas.data.dataset import open_dataset
     from fas.training import loop
+    from fas.training.task import Task
 
-    task = loop.Task.from_manifest(open_dataset(manifests, reading), settings.target)
+    task = Task.from_manifest(open_dataset(manifests, reading), settings.target)
     checkpoint, scores = loop.train(settings, task, out)
     if scores and os.environ.get("RANK", "0") == "0":
         print(f"On {settings.target or 'the test split'}, which training never saw:")
@@ -91,6 +92,8 @@ def adapt(
     from fas.progress import log
     from fas.training import loop
     from fas.training.run import Checkpoint
+    from fas.training.seen import read_seen
+    from fas.training.task import Task
 
     start = Checkpoint.read(run)
     if out.resolve().is_relative_to(run.resolve()):
@@ -112,7 +115,9 @@ def adapt(
         weights=runtime.weights or start.local_weights(),
     )
     task = dataclasses.replace(
-        loop.Task.from_manifest(open_dataset([manifest], reading, start.crop), None), start=start
+        Task.from_manifest(open_dataset([manifest], reading, start.crop), None),
+        start=start,
+        seen_at_start=read_seen(run),
     )
     checkpoint, scores = loop.train(settings, task, out)
     if scores:

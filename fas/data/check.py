@@ -25,7 +25,7 @@ class Count:
     label: str
     frames: int
     recordings: int
-    expected: int | None  # recordings in the official release
+    expected: int | None  # in the official release: recordings, or for CASIA-SURF frames
     faceless_frames: int
     faceless_recordings: int
     unusable: int  # missing, repeated or unreadable files
@@ -63,8 +63,8 @@ def inspect(data: Dataset) -> tuple[list[Count], list[str]]:
                 bad[domain, label],
             )
         )
-        if expected and expected != (found := len(recordings) + len(lost)):
-            problems.append(f"{domain} has {found:,} {NAMES[label]} recordings, and its release has {expected:,}")
+        if expected and expected != (found := len(set(map(LAYOUTS[domain].counted, frames + empty)) - {None})):
+            problems.append(f"{domain} has {found:,} {NAMES[label]} items, and its release has {expected:,}")
     return counts, problems
 
 

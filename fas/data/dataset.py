@@ -36,16 +36,18 @@ class Dataset:
     def where(self, keep: Callable[[Sample], bool]) -> "Dataset":
         return Dataset([s for s in self.samples if keep(s)], self.crop, [s for s in self.faceless if keep(s)])
 
-    def select(self, domain: str | None, split: Split | None) -> "Dataset":
-        """By default the test split where there is one, and otherwise everything."""
+    def select(self, domain: str | None, split: Split | None, usual: Split = "test") -> "Dataset":
+        """By default the `usual` split where there is one, and otherwise everything."""
         data = self
         if domain is not None:
             in_domain(self.samples, domain)
             data = self.where(lambda sample: sample.domain == domain)
         splits = {sample.split for sample in data.samples}
-        if split is None and "test" in splits and len(splits) > 1:
-            log.info("Using the manifest's test split. Pass --split all for every row")
-            split = "test"
+        if split is None and usual in splits and len(splits) > 1:
+            log.info(f"Using the manifest's {usual} split. Pass --split all for every row")
+            split = usual
+        elif split is None and "test" in splits and len(splits) > 1:
+            raise FasError(f"the manifest has a test split but no {usual} split. Say which rows to use with --split")
         if split in (None, "all"):
             return data
         if split not in splits:

@@ -3,12 +3,17 @@
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image
 
 from fas.errors import FasError
 
-IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".ppm", ".pgm", ".gif", ".avif")
-VIDEO_SUFFIXES = (".mp4", ".mov", ".avi", ".mkv", ".webm", ".m4v", ".mpg", ".mpeg", ".wmv", ".3gp", ".hdf5")
+IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".webp", ".tif", ".tiff", ".ppm", ".pgm", ".gif", ".avif")
+UNREADABLE_SUFFIXES = (".heic", ".heif", ".dng")  # media all the same, so that they are reported and not overlooked
+VIDEO_SUFFIXES = (".mp4", ".mov", ".avi", ".mkv", ".webm", ".m4v", ".mpg", ".mpeg", ".mts", ".wmv", ".3gp", ".hdf5")
+
+_T = Image.Transpose
+_UPRIGHT = {2: _T.FLIP_LEFT_RIGHT, 3: _T.ROTATE_180, 4: _T.FLIP_TOP_BOTTOM, 5: _T.TRANSPOSE}
+_UPRIGHT |= {6: _T.ROTATE_270, 7: _T.TRANSVERSE, 8: _T.ROTATE_90}
 
 
 def is_video(path: str | Path) -> bool:
@@ -16,12 +21,15 @@ def is_video(path: str | Path) -> bool:
 
 
 def is_media(path: str | Path) -> bool:
-    return str(path).lower().endswith(IMAGE_SUFFIXES + VIDEO_SUFFIXES)
+    return str(path).lower().endswith(IMAGE_SUFFIXES + UNREADABLE_SUFFIXES + VIDEO_SUFFIXES)
 
 
 def as_rgb(image: Image.Image) -> Image.Image:
-    if image.getexif():
-        image = ImageOps.exif_transpose(image)
+    image.load()
+    # Not ImageOps.exif_transpose, which also rewrites the other tags and fails on a malformed one.
+    if (turn := _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))) is not None:
+        image = image.transpose(turn)
+        image.info = {name: value for name, value in image.info.items() if name == "transparency"}  # turned once
     if image.mode == "F":
         raise FasError("a floating-point image has no defined range; save it with 8 or 16 bits")
     if image.mode.startswith("I"):  # 16-bit grey, which Pillow's own conversion would clip
@@ -33,7 +41,6 @@ def read_image(path: str | Path) -> Image.Image:
     """Pillow refuses more than 178 million pixels, from the header alone."""
     try:
         with Image.open(path) as image:
-            image.load()
             return as_rgb(image)
     except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
         reason = "it is not an image in a known format" if isinstance(error, Image.UnidentifiedImageError) else error

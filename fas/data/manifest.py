@@ -33,9 +33,14 @@ class Sample:
     frame: str = ""
 
     @property
-    def recording(self) -> tuple[str, str]:
+    def origin(self) -> str:
+        """The file that the pixels first came from."""
+        return self.source or self.path
+
+    @property
+    def recording(self) -> tuple[str, ...]:
         """Frames of one video share this. A still image is a recording of its own."""
-        return self.domain, self.video or self.source or self.path
+        return self.domain, self.subject, self.video or self.origin
 
     @property
     def person(self) -> Person:
@@ -74,6 +79,7 @@ def read_manifest(path: Path, root: Path | None = None, bonafide_label: int | No
     columns["split"] = table.translate("split", _split)
     for name in ("domain", "video", "subject", "attack_type", "instrument"):
         columns[name] = table.translate(name, lambda text: unicodedata.normalize("NFC", text))
+    columns["attack_type"] = table.attack_types(columns["attack_type"])
     samples = list(map(Sample, *columns.values()))
     if (row := _first_conflict(samples)) is not None:
         raise table.error(row, f"video {samples[row].video!r} has both labels. Give each recording a name of its own")
@@ -86,7 +92,7 @@ def read_manifest(path: Path, root: Path | None = None, bonafide_label: int | No
 
 
 def _first_conflict(samples: list[Sample]) -> int | None:
-    labels: dict[tuple[str, str], int] = {}
+    labels: dict[tuple[str, ...], int] = {}
     return next(
         (i for i, s in enumerate(samples) if s.video and labels.setdefault(s.recording, s.label) != s.label),
         None,

@@ -8,21 +8,17 @@ crops/          lossless PNG
 import dataclasses
 import hashlib
 import importlib.metadata
-import io
 import json
 import os
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-from PIL import Image
-
-from fas.data.faces import cut, find_faces, given_box
-from fas.data.images import is_video, read_image
+from fas.data.cropping import Outcome, crop_files
+from fas.data.folders import PREPARED_MARK
+from fas.data.images import is_video
 from fas.data.manifest import Sample, as_columns, by_class, listing, read_manifest
-from fas.data.video import spaced_frames
 from fas.errors import FasError
 from fas.files import locked, read_text, write_file
 from fas.progress import log, progress_bar
@@ -30,24 +26,9 @@ from fas.settings import CropSettings, differences, from_dict
 from fas.tables import write_table
 
 FORMAT = 1
-MANIFEST, SKIPPED, SETTINGS, JOURNAL, CROPS = (
-    "manifest.csv",
-    "skipped.csv",
-    "crop.json",
-    "journal.jsonl",
-    "crops",
-)
+MANIFEST, SKIPPED, JOURNAL, CROPS = "manifest.csv", "skipped.csv", "journal.jsonl", "crops"
+SETTINGS = PREPARED_MARK
 NO_FACE = "no face"
-
-
-@dataclass
-class Outcome:
-    """What became of one file."""
-
-    frames: list[int]  # that have a crop; 0 for a still image
-    faceless: list[int]
-    redetected: int = 0  # frames whose given box was unusable
-    error: str = ""
 
 
 def _crop_name(sample: Sample, frame: int) -> str:
@@ -58,47 +39,6 @@ def _crop_name(sample: Sample, frame: int) -> str:
 def _journal_key(sample: Sample) -> str:
     status = Path(sample.path).stat()
     return f"{sample.path} {status.st_size} {status.st_mtime_ns} {sample.box}"
-
-
-class Cropper:
-    """The work for each file, as a map-style data set, so that torch's worker processes can share it out."""
-
-    def __init__(self, samples: list[Sample], settings: CropSettings, threads: int) -> None:
-        self.samples, self.settings, self.threads = samples, settings, threads
-
-    def __len__(self) -> int:
-        return len(self.samples)
-
-    def __getitem__(self, index: int) -> tuple[Outcome, list[bytes]]:
-        sample, outcome = self.samples[index], Outcome([], [])
-        crops: list[bytes] = []
-        try:
-            for item in self._frames(sample.path):
-                if item is None:
-                    outcome, crops = Outcome([], []), []
-                elif crop := self._crop(item[1], sample.box, outcome):
-                    outcome.frames.append(item[0])
-                    crops.append(crop)
-                else:
-                    outcome.faceless.append(item[0])
-        except FasError as error:
-            return Outcome([], [], error=str(error)), []
-        return outcome, crops
-
-    def _frames(self, path: str) -> Iterator[tuple[int, Image.Image] | None]:
-        return (
-            spaced_frames(path, self.settings.frames, self.threads) if is_video(path) else iter([(0, read_image(path))])
-        )
-
-    def _crop(self, image: Image.Image, source: str, outcome: Outcome) -> bytes | None:
-        box = given_box(image, source) if source else None
-        if not box:
-            outcome.redetected += bool(source)
-            box = next(iter(find_faces(image, self.settings)), None)
-        if not box:
-            return None
-        cut(image, box, self.settings).save(encoded := io.BytesIO(), "PNG", compress_level=1, icc_profile=None)
-        return encoded.getvalue()
 
 
 def cache_folder() -> Path:
@@ -181,6 +121,8 @@ def _screen(samples: list[Sample]) -> tuple[list[Sample], list[tuple[Sample, str
     labels: dict[str, int] = {}
     good, bad = [], []
     for sample in samples:
+        if (readable := sample.path.encode(errors="replace").decode()) != sample.path:
+            raise FasError(f"the name of {readable} is not UTF-8, so no manifest can hold it. Rename the file")
         if sample.path in labels:
             if labels[sample.path] != sample.label:
                 raise FasError(f"{sample.path} is listed both as bona fide and as an attack")
@@ -248,7 +190,7 @@ def _crop_all(samples: list[Sample], out: Path, settings: CropSettings, workers:
 
     todo = {key: sample for key, sample in zip(keys, samples, strict=True) if not finished(sample, key)}
     if todo:
-        work = _in_parallel(list(todo.values()), settings, workers)
+        work = crop_files(list(todo.values()), settings, workers)
         with (
             (out / JOURNAL).open("a") as journal,
             progress_bar("Cropping", len(samples), "files", len(samples) - len(todo)) as advance,
@@ -266,22 +208,3 @@ def _crop_all(samples: list[Sample], out: Path, settings: CropSettings, workers:
                     )
                 advance()
     return [known[key] for key in keys]
-
-
-def _in_parallel(samples: list[Sample], settings: CropSettings, workers: int) -> Iterator[tuple[Outcome, list[bytes]]]:
-    import torch
-
-    workers = min(workers, len(samples))
-    if settings.detector != "none":
-        find_faces(Image.new("RGB", (32, 32)), settings)  # loads the detector once, before the workers fork
-    cropper: Any = Cropper(samples, settings, threads=1 if workers > 1 else 0)
-    return iter(
-        torch.utils.data.DataLoader(
-            cropper,
-            batch_size=None,
-            num_workers=workers if workers > 1 else 0,
-            collate_fn=tuple,
-            prefetch_factor=8 if workers > 1 else None,
-            generator=torch.Generator(),
-        )
-    )

@@ -28,10 +28,13 @@ def split_source(samples: Sequence[Sample], share: float, seed: int) -> tuple[li
     candidates = [sample for sample in samples if sample.domain not in with_dev]
     elsewhere = {sample.person for sample in samples if sample.domain in with_dev}
     held = held_out(candidates, share, seed, elsewhere) if share else set()
-    validation = [sample for sample in samples if sample.split == "dev" or sample.person in held]
+    held |= {sample.person for sample in samples if sample.split == "dev"}
+    validation = [s for s in samples if s.split == "dev" or (s.person in held and s.domain not in with_dev)]
     if len({sample.label for sample in validation}) < 2:
         return [sample for sample in samples if sample.split != "dev"], []
-    return [sample for sample in samples if sample.split != "dev" and sample.person not in held], _thinned(validation)
+    # A domain's own train split stands as it is given, and `leaks` reports it if it overlaps.
+    training = [s for s in samples if s.split != "dev" and (s.domain in with_dev or s.person not in held)]
+    return training, _thinned(validation)
 
 
 def held_out(samples: list[Sample], share: float, seed: int, barred: Collection[Person] = ()) -> set[Person]:
@@ -70,12 +73,18 @@ def _thinned(samples: list[Sample]) -> list[Sample]:
     return [part[i] for part in parts for i in np.linspace(0, len(part) - 1, min(most, len(part))).astype(int)]
 
 
+def overlap(first: Sequence[Sample], second: Sequence[Sample]) -> tuple[set[str], set[str]]:
+    """The files, and the subjects, that both have."""
+    files = {sample.origin for sample in first} & {sample.origin for sample in second}
+    return files, ({sample.subject for sample in first} & {sample.subject for sample in second}) - {""}
+
+
 def leaks(samples: Sequence[Sample]) -> list[str]:
     """The subjects and videos that lie in more than one split."""
     splits = defaultdict(set)
     for sample in samples:
         if sample.split and sample.subject:
-            splits[f"subject {sample.subject} of {sample.domain or 'the manifest'}"].add(sample.split)
-        if sample.split and sample.video:
+            splits[f"subject {sample.subject}"].add(sample.split)
+        elif sample.split and sample.video:
             splits[f"video {sample.video} of {sample.domain or 'the manifest'}"].add(sample.split)
     return [f"{name} is in {' and '.join(sorted(found))}" for name, found in splits.items() if len(found) > 1]

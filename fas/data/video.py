@@ -40,8 +40,8 @@ def _opened(source: str, camera: bool = False) -> Iterator[tuple[Any, Any]]:
             if camera
             else av.open(f"file:{source}", metadata_errors="ignore") as container
         ):
-            if not container.streams.video:
-                raise FasError(f"cannot read {source}: it has no video stream")
+            if not container.streams.video or container.streams.video[0].codec_context is None:
+                raise FasError(f"cannot read {source}: it has no video stream that FFmpeg decodes")
             stream = container.streams.video[0]
             _require_within_limits(source, stream.width * stream.height, stream.frames)
             yield container, stream

@@ -2,10 +2,12 @@
 
 import dataclasses
 import hashlib
+import json
 import re
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
 from fas.data.dataset import Dataset
 from fas.data.manifest import by_class
@@ -14,12 +16,14 @@ from fas.evaluation.metrics import measure
 from fas.evaluation.protocols import PROTOCOLS, Fold, make_folds
 from fas.evaluation.published import PUBLISHED
 from fas.evaluation.results import Figures, FoldResult, Results
-from fas.files import locked
+from fas.files import locked, read_text, write_file
 from fas.progress import log
 from fas.settings import Level, ModelSettings, TrainSettings, differences
-from fas.training.loop import Task, train
+from fas.training.loop import train
 from fas.training.processes import choose_device, joining_team
+from fas.training.record import recipe, require_same
 from fas.training.run import read_log
+from fas.training.task import Task
 
 
 def run_protocol(
@@ -34,6 +38,7 @@ def run_protocol(
     with joining_team(choose_device(settings.device)) as team, ExitStack() as stack:
         if team.leads:
             stack.enter_context(locked(out))
+            _claim(out, {"protocol": title, **recipe(settings)})
         found = []
         for fold in folds:
             runs = []
@@ -41,13 +46,32 @@ def run_protocol(
                 log.info(f"{title}: fold {fold.name}, seed {seed}")
                 folder = out / _folder_name(fold.name) / f"seed-{seed}"
                 runs.append(_run(fold, dataclasses.replace(settings, seed=seed), folder, level, name == "siw-m"))
-            tested = {s.recording: s for s in fold.target.samples}.values() if level == "video" else fold.target.samples
-            found.append(FoldResult(fold.name, by_class(tested), fold.fingerprint(), runs))
+            found.append(FoldResult(fold.name, _tested(fold.target, level), fold.fingerprint(), runs))
         if not team.leads:
             return None
         results = Results(title, _describe(settings), level, found, *PUBLISHED.get((settings.method, title), ("", {})))
         results.write(out)
         return results
+
+
+def _claim(out: Path, identity: dict[str, Any]) -> None:
+    """Another experiment's folds may have other names, but its tables would have the same."""
+    if (path := out / "protocol.json").exists():
+        require_same(out, json.loads(read_text(path)), identity)
+    elif tables := sorted(out.glob("results.*")):
+        raise FasError(f"{tables[0]} was not written by this experiment. Choose another --out")
+    write_file(path, json.dumps(identity, indent=2))
+
+
+def _tested(target: Dataset, level: Level) -> str:
+    scored, faceless = target.samples, target.faceless
+    if level == "video":
+        videos = {sample.recording: sample for sample in scored}
+        scored, faceless = (
+            [*videos.values()],
+            [*{s.recording: s for s in faceless if s.recording not in videos}.values()],
+        )
+    return by_class(scored) + (f"; no face in {by_class(faceless)}" if faceless else "")
 
 
 def _folder_name(name: str) -> str:

@@ -42,6 +42,8 @@ class Curve:
     """Error rates at every cut. Cut i calls the distinct score `levels[i]` and all above it attacks."""
 
     def __init__(self, scores: Scores, species: str = "attack_type") -> None:
+        if species != "attack_type" and not any(scores.column(species)):
+            raise FasError(f"there is no {species} column to tell attack types apart by")
         self.scored = ~np.isnan(scores.values)
         self.attack = scores.labels[self.scored] == ATTACK
         self.levels, self.rank = np.unique(scores.values[self.scored], return_inverse=True)

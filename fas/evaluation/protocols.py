@@ -30,7 +30,7 @@ class Fold:
         """Of who is tested and trained on, by names that are the same on every machine."""
 
         def rows(samples: Sequence[Sample]) -> list[tuple[str, str, str, int]]:
-            return sorted((s.domain, Path(s.video or s.source or s.path).name, s.frame, s.label) for s in samples)
+            return sorted((s.domain, Path(s.video or s.origin).name, s.frame, s.label) for s in samples)
 
         population = rows(self.source.samples), rows(self.shots), rows(self.target.samples)
         return hashlib.sha256(repr(population).encode()).hexdigest()[:12]
@@ -80,7 +80,7 @@ def few_shot(data: Dataset) -> list[Fold]:
         order = sorted(pool, key=lambda s: (("dev", "train", "", "test").index(s.split), s.subject))
         shots: list[Sample] = []
         for label in (BONAFIDE, ATTACK):
-            videos: dict[tuple[str, str], list[Sample]] = {}
+            videos: dict[tuple[str, ...], list[Sample]] = {}
             for sample in order:
                 if sample.label == label:
                     videos.setdefault(sample.recording, []).append(sample)
@@ -98,12 +98,15 @@ def few_shot(data: Dataset) -> list[Fold]:
 
 def wcs(data: Dataset) -> list[Fold]:
     """The targets are those of FLIP's lists: WMCA and CeFA without masks, and CeFA's and SURF's dev splits."""
+    for sample in data.samples:
+        if sample.domain in WCS.values() and not (sample.attack_type or sample.label == BONAFIDE):
+            raise FasError(f"wcs picks its targets by split and attack type, which {sample.domain}'s rows lack")
     flat = ("", "print", "replay")
     data = data.where(lambda sample: sample.domain != "cefa" or sample.attack_type != "mask")
     return [
         _across(data, WCS, "CS", "W", lambda sample: sample.attack_type in flat),
-        _across(data, WCS, "SW", "C", lambda sample: sample.split in ("dev", "")),
-        _across(data, WCS, "CW", "S", lambda sample: sample.split in ("dev", "")),
+        _across(data, WCS, "SW", "C", lambda sample: sample.split == "dev"),
+        _across(data, WCS, "CW", "S", lambda sample: sample.split == "dev"),
     ]
 
 

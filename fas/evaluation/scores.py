@@ -52,8 +52,8 @@ class Scores:
 
     def recordings(self) -> np.ndarray:
         """Each row's video, as a number. A row with no video is one of its own."""
-        pairs = zip(self.column("domain"), self.column("video"), strict=True)
-        return numbered([f"{domain}\0{video}" if video else row for row, (domain, video) in enumerate(pairs)])
+        names = zip(self.column("domain"), self.column("subject"), self.column("video"), strict=True)
+        return numbered(["\0".join(name) if name[2] else row for row, name in enumerate(names)])
 
     def people(self) -> np.ndarray:
         """Each row's subject as a number, or else its video's."""
@@ -112,6 +112,7 @@ def read_scores(path: Path | str, bonafide_label: int | None = None) -> Scores:
     table = read_table(Path(path), ("label", "score"), ("is_bonafide", "score"))
     columns = {name: column for name, column in table.columns.items() if name not in ("label", "score")}
     if "is_bonafide" not in columns:
+        columns["attack_type"] = table.attack_types(table.column("attack_type"))
         return Scores(
             np.array(table.labels(bonafide_label)),
             _values(table),

@@ -24,8 +24,10 @@ def central_difference_conv(x: Tensor, weight: Tensor, theta: float) -> Tensor:
 
 def reference(x: Tensor, weight: Tensor, centers: Tensor, widths: Tensor, theta: float) -> Tensor:
     z = central_difference_conv(x, weight, theta).permute(0, 2, 3, 1)
-    bins = torch.exp(-(widths * (z.unsqueeze(-1) - centers)).square()).flatten(3)
-    pooled = F.avg_pool2d(bins.permute(0, 3, 1, 2), 3, stride=1, padding=1, count_include_pad=False)
+    bins = torch.exp(-(widths * (z.unsqueeze(-1) - centers)).square()).flatten(3).permute(0, 3, 1, 2)
+    if bins.is_cuda:  # in some versions, CUDA's channels-last pooling forgets the padding in its gradient
+        bins = bins.contiguous()
+    pooled = F.avg_pool2d(bins, 3, stride=1, padding=1, count_include_pad=False)
     return pooled.permute(0, 2, 3, 1)
 
 

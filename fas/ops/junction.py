@@ -86,10 +86,10 @@ def junction(
     The norm and the layer scale are frozen.
     """
     backend = select(kernels, residual.device, dtype)
+    if backend == "cuda":  # which has no junction. `auto` comes to it only after passing over Triton
+        backend = select("reference" if kernels == "auto" else "triton", residual.device, dtype)
     if backend == "reference" or not residual.numel():
         return reference(residual, update, norm, eps, down, prefix_tokens, dtype)
-    if backend == "cuda":  # which has no junction of its own
-        backend = select("triton", residual.device, dtype)
     _check(residual, update, norm, down, prefix_tokens, dtype)
     absent = None, None
     tensors = residual, update.branch, update.scale, *(update.hidden or absent), update.keep

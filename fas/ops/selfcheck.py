@@ -61,6 +61,8 @@ def _errors(backend: str, device: torch.device) -> Iterator[tuple[str, torch.dty
     generator = torch.Generator().manual_seed(0)
     native_bf16 = device.type != "cuda" or torch.cuda.get_device_capability(device) >= (8, 0)
     for name, (function, shapes) in CASES.items():
+        if (name, backend) == ("junction", "cuda"):  # it has none of its own
+            continue
         for dtype in TOLERANCES if native_bf16 else [torch.float32]:
             inputs = [torch.randn(shape, generator=generator, device="cpu").float() / 3 for shape in shapes]
             inputs[0] = inputs[0].to(dtype)

@@ -3,11 +3,9 @@
 import dataclasses
 import hashlib
 import math
-import os
 import time
-from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +15,8 @@ from torch import Tensor
 
 from fas.data.batches import Sampler
 from fas.data.dataset import Dataset
-from fas.data.manifest import Sample, by_class, in_domain, listing
-from fas.data.splits import leaks, split_source
+from fas.data.manifest import by_class
+from fas.data.splits import split_source
 from fas.errors import FasError
 from fas.evaluation.metrics import eer_threshold, measure
 from fas.evaluation.scores import Scores, write_scores
@@ -29,47 +27,17 @@ from fas.models.base import StyleLayout
 from fas.models.weights import pinned
 from fas.ops.backends import select
 from fas.progress import log, progress_bar
-from fas.settings import Level, TrainSettings
+from fas.settings import TrainSettings
 from fas.training.processes import Interrupted, Team, choose_device, deferring_signals, joining_team
 from fas.training.record import Progress, Recorder, read_state, recipe, require_same
 from fas.training.run import MODEL, TARGET_SCORES, VALIDATION_SCORES, Checkpoint, set_weights
 from fas.training.scoring import as_scores, default_workers, probabilities, sample_margins, score
+from fas.training.seen import write_seen
 from fas.training.step import Step
+from fas.training.task import Task, check_overlap, data_fingerprint
 
 SAVE_SECONDS = 60
 GPU_STEPS_UNREAD = 10  # the host reads a GPU's losses only so often
-
-
-@dataclass(frozen=True)
-class Task:
-    """What a run learns from, and what it is judged on.
-
-    Args:
-        source: split into training and validation. The checkpoint and the threshold depend on nothing else.
-        target: scored at the end.
-        shots: trained on, and never held out.
-        watch: also log the target's EER at this level at each validation, as the literature does.
-        start: a trained model to go on from.
-    """
-
-    source: Dataset
-    target: Dataset | None = None
-    shots: Sequence[Sample] = ()
-    watch: Level | None = None
-    start: Checkpoint | None = None
-
-    @classmethod
-    def from_manifest(cls, data: Dataset, target: str | None) -> "Task":
-        """The target is the named domain, or else the test split. Test rows are never trained on."""
-        if target is not None:
-            in_domain(data.samples, target)
-        source = data.where(lambda sample: sample.domain != target and sample.split != "test")
-        held = data.where(lambda sample: sample.split == "test" if target is None else sample.domain == target)
-        if unused := len(data.samples) - len(source.samples) - len(held.samples):
-            log.info(f"{unused:,} test rows of the source domains are neither trained on nor evaluated")
-        if found := leaks(data.samples):
-            log.warning(f"The manifest's own splits overlap, so results on them will be too good:{listing(found, 5)}")
-        return cls(source, held if held.samples else None)
 
 
 def train(settings: TrainSettings, task: Task, folder: Path) -> tuple[Checkpoint, Scores | None]:
@@ -85,15 +53,6 @@ def train(settings: TrainSettings, task: Task, folder: Path) -> tuple[Checkpoint
         return Trainer(settings, task, folder, device, team).run()
 
 
-def _data_fingerprint(*parts: Sequence[Sample]) -> str:
-    """Of the rows and their files' sizes, so that it survives moving the data."""
-    digest = hashlib.sha256()
-    for samples in parts:
-        rows = [(s.label, s.domain, s.subject, s.frame, os.path.getsize(s.path)) for s in samples]  # noqa: PTH202
-        digest.update(repr(rows).encode())
-    return digest.hexdigest()[:16]
-
-
 class Trainer:
     def __init__(self, settings: TrainSettings, task: Task, folder: Path, device: torch.device, team: Team) -> None:
         self.settings, self.task, self.folder, self.team = settings, task, folder, team
@@ -102,13 +61,14 @@ class Trainer:
         for label, name in enumerate(NAMES):
             if not any(sample.label == label for sample in self.training):
                 raise FasError(f"there is no {name} sample to train on")
+        check_overlap(self.training, self.validation, task.target.samples if task.target else [])
         self.sampler = Sampler(self.training, settings, team.rank, team.size)
         self.layout = StyleLayout(self.sampler.bonafide_domains, self.sampler.each)
 
         identity = recipe(settings) | {
             "crop": dataclasses.asdict(task.source.crop),
-            "data set": _data_fingerprint(self.training, self.validation),
-            "watched target": task.watch and task.target and _data_fingerprint(task.target.samples),
+            "data set": data_fingerprint(self.training, self.validation),
+            "watched target": task.watch and task.target and data_fingerprint(task.target.samples),
             "number of processes": team.size,
             "starting point": task.start
             and hashlib.sha256(b"".join(t.numpy().tobytes() for t in task.start.weights.values())).hexdigest()[:16],
@@ -131,6 +91,8 @@ class Trainer:
         if stored:
             self.progress, groups = stored
             require_same(folder, self.progress.identity, identity)
+            if settings.steps < self.progress.step:
+                raise FasError(f"{folder} is at step {self.progress.step}, past --steps. Choose another --out")
             set_weights(self.model, groups["weights"])
             self.best = groups["best"]
             if self.step:
@@ -139,14 +101,21 @@ class Trainer:
     def run(self) -> tuple[Checkpoint, Scores | None]:
         self._announce()
         with deferring_signals() as signals:
-            if self.step is None and self.progress.best_step is None:  # a zero-shot model only needs its threshold
+            finished = self.step is None or self.progress.step == self.settings.steps
+            if finished and self.progress.best_step is None:  # such as a zero-shot model, which only needs a threshold
                 self._validate()
             self._save()
             if self.recorder:
                 self.recorder.begin(self.progress.step)
-            if self.step and self.progress.step < self.settings.steps:
+                write_seen(self.folder, self.training, self.task.seen_at_start)
+            if self.step and not finished:
                 self._take_steps(self.step, signals)
+        if stop := max(self.team.gather(max(signals, default=0))):  # during the last validation
+            raise self._stopped(stop)
         return self._finish()
+
+    def _stopped(self, number: int) -> Interrupted:
+        return Interrupted(number, f"Stopped at step {self.progress.step} and saved. Repeat the command to go on")
 
     def _announce(self) -> None:
         settings, model, progress = self.settings, self.model, self.progress
@@ -159,6 +128,8 @@ class Trainer:
         log.info(f"Training on {by_class(self.training)} frames of {', '.join(self._domains())}")
         if self.validation:
             log.info(f"Validating on {by_class(self.validation)} frames")
+            if any(not (s.subject or s.video or s.split == "dev") for s in self.validation):
+                log.warning("Images were held out one by one. If they are frames of videos, add a video column")
         else:
             log.info("No validation set covers both classes, so the last checkpoint is kept, with a threshold of 0.5")
         if self.sampler.size != self.sampler.asked:
@@ -205,7 +176,7 @@ class Trainer:
                     self._save()
                     saved = time.monotonic()
                 if stop:
-                    raise Interrupted(stop, f"Stopped at step {progress.step} and saved. Repeat the command to go on")
+                    raise self._stopped(stop)
                 advance(len(lines), f"loss {lines[-1]['loss']:.3f}")
                 unread = []
 
@@ -216,7 +187,8 @@ class Trainer:
         for step, (entropy, auxiliary) in enumerate(np.mean(losses, 0).tolist(), self.progress.step - len(unread) + 1):
             if not math.isfinite(entropy + auxiliary):
                 raise FasError(
-                    f"the loss is not finite at step {step}. The last good checkpoint is kept. Try a lower --lr"
+                    f"the loss is not finite at step {step}. "
+                    "The last good checkpoint is kept. Try a lower --lr, with a new --out"
                 )
             lines.append({"step": step, "loss": entropy + auxiliary, "cross_entropy": entropy, "auxiliary": auxiliary})
         return lines, max(stops), any(dues)

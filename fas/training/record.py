@@ -44,6 +44,8 @@ def read_state(folder: Path, identity: dict[str, Any]) -> tuple[Progress, Groups
         return None
     tensors, facts = read_tensors(folder / STATE)
     progress = Progress(**facts)
+    if not progress.step and not (folder / MODEL).exists():  # it never got going, so there is nothing to lose
+        return None
     require_same(folder, progress.identity, identity)
     groups: Groups = {"weights": {}, "best": {}, "adam": {}}
     for path, tensor in tensors.items():
@@ -96,7 +98,7 @@ class Recorder:
         if not all(torch.isfinite(tensor).all() for tensor in tensors.values()):
             raise FasError(
                 f"the weights are not finite at step {progress.step}. "
-                "The last good checkpoint is kept. Try a lower --lr"
+                "The last good checkpoint is kept. Try a lower --lr, with a new --out"
             )
         if (self.folder / LOG).exists():
             with (self.folder / LOG).open("rb") as file:

@@ -3,6 +3,7 @@
 config.yaml         the settings; `--config` reads it       log.jsonl               a line for each step
 model.safetensors   the chosen trainable weights            scores-validation.csv   at those weights
 state.safetensors   what resuming needs                     scores-target.csv       if there is a target
+seen.safetensors    which files it learned from
 """
 
 import dataclasses

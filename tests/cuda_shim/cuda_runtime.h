@@ -28,6 +28,8 @@ inline thread_local dim3 threadIdx, blockIdx, gridDim;
 inline pthread_barrier_t block_barrier;
 inline void __syncthreads() { pthread_barrier_wait(&block_barrier); }
 
+inline float __fmul_rn(float a, float b) { return a * b; }
+
 using cudaStream_t = struct Stream*;
 enum cudaError_t { cudaSuccess, cudaErrorInvalidConfiguration };
 inline const char* cudaGetErrorString(cudaError_t) { return "invalid configuration argument"; }

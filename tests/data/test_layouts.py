@@ -43,8 +43,7 @@ def test_oulu(prepared, tmp_path):
     assert tally(videos, "instrument") == {"": 4, "print1": 4, "print2": 4, "replay1": 4, "replay2": 4}
     assert {s.subject for s in videos if s.split == "test"} == {"oulu-npu/36"}
     assert (
-        "oulu-npu has 4 bonafide recordings, and its release has 990"
-        in fas_command("check", tmp_path / "out", status=1).out
+        "oulu-npu has 4 bonafide items, and its release has 990" in fas_command("check", tmp_path / "out", status=1).out
     )
 
 
@@ -132,6 +131,7 @@ def test_wmca(prepared):
     videos, samples, _ = prepared("wmca", "--crop.frames", 3)
     assert [s.attack_type for s in videos] == ["", "", "print", "replay", "rigid-mask", "flexible-mask", "glasses"]
     assert [Image.open(s.path).getpixel((0, 0))[0] for s in samples[:3]] == [50, 130, 210]
+    assert tally(videos, "split") == {"test": 1, "": 6}
 
 
 def test_s_adapter_csv(prepared, tmp_path):

@@ -1,10 +1,11 @@
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 from PIL import Image
 
-from fas.data import prepare
+from fas.data import cropping
 from fas.data.manifest import read_manifest
 from tests.support import QUICK, fas_command, pattern, portrait, refused, write_clip, write_dataset
 
@@ -49,9 +50,9 @@ def test_repeating_redoes_only_what_is_missing_or_changed(tmp_path, monkeypatch)
     fas_command(*command)
     first = read_manifest(out / "manifest.csv")
     pattern(True, 99).save(first[0].source)
-    prepare.Path(first[1].path).unlink()
+    Path(first[1].path).unlink()
     (out / "journal.jsonl").write_bytes((out / "journal.jsonl").read_bytes()[:-5])
-    monkeypatch.setattr(prepare, "read_image", lambda path: read.append(path) or Image.open(path))
+    monkeypatch.setattr(cropping, "read_image", lambda path: read.append(path) or Image.open(path))
     fas_command(*command)
     assert read == [first[0].source, first[1].source, first[-1].source]
     assert read_manifest(out / "manifest.csv") == first
@@ -108,4 +109,15 @@ def test_check_finds_people_on_both_sides_of_a_split(tmp_path):
     (tmp_path / "m.csv").write_text(
         "path,label,subject,split\na-0-live-0.png,live,7,train\na-0-print-0.png,fake,7,test\n"
     )
-    assert "subject 7 of m is in test and train" in fas_command("check", tmp_path / "m.csv", "--cropped", status=1).out
+    assert "subject 7 is in test and train" in fas_command("check", tmp_path / "m.csv", "--cropped", status=1).out
+
+
+def test_a_folder_may_hold_its_own_crops_and_strangers_are_named(tmp_path):
+    (tmp_path / "live").mkdir()
+    pattern(False, 0).save(tmp_path / "live/a.png")
+    (tmp_path / "live/b.xcf").touch()
+    command = "prepare", tmp_path, "--out", tmp_path / "prepared", "--cropped"
+    for _ in range(2):
+        assert "left out: 1 .xcf" in fas_command(*command).err
+    pattern(False, 0).save(tmp_path / "live/jos\udce9.png")
+    assert "is not UTF-8" in refused(*command)

@@ -118,6 +118,7 @@ def wmca(root):
     import numpy as np
 
     (folder := root / "WMCA/face-station/01.02.18").mkdir(parents=True)
+    text(root / "PROTOCOL-grandtest.csv", "face-station/01.02.18/000_01_000_0_00,0,0,eval\n")
     for client, code in enumerate(("0_00", "0_01", "3_04", "3_05", "1_02", "2_18", "1_04")):
         with h5py.File(folder / f"{client:03}_01_{client:03}_{code}.hdf5", "w") as file:
             for frame in range(12):

@@ -124,3 +124,12 @@ def test_metrics_import_no_torch(tmp_path):
     code = f"import sys, fas.cli, fas.evaluation; fas.cli.main(['metrics', '{tmp_path}/s.csv'])"
     code += "; sys.exit('torch' in sys.modules)"
     assert "AUC" in subprocess.check_output([sys.executable, "-c", code], text=True)
+
+
+def test_label_words_give_attack_types_and_subjects_keep_videos_apart(tmp_path):
+    (path := tmp_path / "s.csv").write_text(
+        "label,score,subject,video\nlive,0,a,1\nlive,1,b,1\nprint,1,a,2\nMask,0,b,2\n"
+    )
+    found = fas_command("metrics", path, "--json").json
+    assert (found["apcer_by_type"], found["bonafide"]) == ({"mask": 1, "print": 0}, 2)
+    assert "no instrument column" in refused("metrics", path, "--species", "instrument")

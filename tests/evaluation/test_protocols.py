@@ -135,6 +135,7 @@ def test_mico_from_downloads_to_tables(tmp_path, crops):
     again = fas_command(*command, "--seeds", 2)
     assert (again.out, again.err.count("already at step 6")) == (table, 8)
     assert "holds another run" in refused(*command, "--adapter.kind", "convpass")
+    assert "protocol is mico" in refused("protocol", "limited-source", *command[2:])
 
 
 @pytest.mark.long

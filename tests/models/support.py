@@ -23,9 +23,9 @@ def distance(found, expected):
 def assert_fused_agrees(model, images, kernels, layout=StyleLayout(2, 1)):  # noqa: B008
     model.encoder.set_kernels(kernels)
     assert model.encoder.is_fused()
-    found = step(model, images, layout)
-    model.encoder.set_kernels("reference")
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        found = step(model, images, layout)
+        model.encoder.set_kernels("reference")
         expected = step(model, images, layout)
     torch.testing.assert_close(found[0], expected[0], rtol=1e-4, atol=1e-4)
     torch.testing.assert_close(found[1], expected[1], rtol=1e-4, atol=0)

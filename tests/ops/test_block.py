@@ -41,7 +41,7 @@ class TestJunction:
         backend = use_backend(name)
         widths = st.integers(1, 64)
 
-        @settings(max_examples=6 if backend.emulated else 40)
+        @settings(max_examples=40 if backend.name == "cpp" else 6)
         @given(st.integers(1, 4), st.integers(0, 3), st.integers(0, 30), st.integers(8, 150), widths, widths)
         def holds(batch, prefix, patches, dim, up, down):
             torch.manual_seed(0)

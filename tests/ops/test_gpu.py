@@ -25,6 +25,14 @@ def call(request):
     return make
 
 
+@pytest.mark.parametrize("name", ["histogram", "style-channels", "junction"])
+def test_the_reference_itself_is_right_on_a_gpu(name):
+    """The accuracy rule would pass anything if PyTorch's own error there were large."""
+    function, inputs = partial(CASES[name].function, kernels="reference"), CASES[name].inputs(4, torch.float64)
+    found = evaluate(function, [value.cuda() for value in inputs])
+    torch.testing.assert_close(found, evaluate(function, inputs), check_device=False)
+
+
 def test_runs_on_the_callers_stream(call):
     run, inputs = call()
     expected, values = run(), inputs[0].clone()

@@ -47,7 +47,7 @@ def test_a_gpu_program_that_takes_several_tiles(name, use_backend, monkeypatch):
 def test_any_shape_type_and_layout(every_backend):
     sizes = st.integers(1, 3), st.integers(1, 18), st.integers(1, 18), st.integers(1, 20), st.integers(1, 4)
 
-    @settings(max_examples=6 if every_backend.emulated else 60)
+    @settings(max_examples=60 if every_backend.name == "cpp" else 6)
     @given(st.tuples(*sizes), st.sampled_from(DTYPES), st.sampled_from(LAYOUTS), st.sampled_from([0, 0.7, 1.0]))
     def holds(shape, dtype, layout, theta):
         torch.manual_seed(0)

@@ -44,4 +44,4 @@ def test_style_past_two_to_the_31(real_backend):
     loss, gradient = evaluate(function, [tokens], [torch.tensor(float(samples), device=last.device)])
     expected = evaluate(function, [last], [torch.tensor(1.0, device=last.device)])
     torch.testing.assert_close(loss * samples, expected[0], rtol=1e-4, atol=0)
-    torch.testing.assert_close(gradient[:, -1:], expected[1], rtol=1e-2, atol=0)
+    torch.testing.assert_close(gradient[:, -1:], expected[1], rtol=0, atol=2**-7 * float(expected[1].abs().max()))

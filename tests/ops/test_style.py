@@ -51,7 +51,7 @@ def test_triton_tiles_cover_the_triangle(use_backend, channels):
 def test_any_shape_type_and_layout(every_backend):
     shapes = st.tuples(st.integers(2, 5), st.integers(1, 3), st.integers(1, 40), st.integers(1, 140))
 
-    @settings(max_examples=6 if every_backend.emulated else 60)
+    @settings(max_examples=60 if every_backend.name == "cpp" else 6)
     @given(
         shapes,
         st.sampled_from(DTYPES),

@@ -11,9 +11,10 @@ from fas.data.manifest import read_manifest
 from fas.evaluation import measure
 from fas.models.base import StyleLayout
 from fas.settings import CropSettings, TrainSettings
-from fas.training.loop import Task, train
+from fas.training.loop import train
 from fas.training.run import read_log
 from fas.training.step import EAGER_STEPS, Step
+from fas.training.task import Task
 from tests.conftest import HAS_GPU
 from tests.support import TINY, awaken, write_dataset
 

@@ -11,6 +11,7 @@ from fas.evaluation import eer_threshold, read_scores
 from fas.settings import SourceSettings, TrainSettings
 from fas.training import loop
 from fas.training.run import read_log
+from fas.training.task import Task
 from tests.support import QUICK, TINY, assert_same_run, fas_command, refused, stored, write_dataset
 
 
@@ -72,7 +73,7 @@ def test_small_data_trains_and_says_what_is_missing(tmp_path):
 def test_test_rows_are_never_trained_on(crops, tmp_path):
     data = open_dataset([crops], SourceSettings())
     samples = [dataclasses.replace(s, split="test" if s.subject.endswith("4") else "train") for s in data.samples]
-    task = loop.Task.from_manifest(dataclasses.replace(data, samples=samples), None)
+    task = Task.from_manifest(dataclasses.replace(data, samples=samples), None)
     _, scores = loop.train(TrainSettings(**TINY, steps=1, device="cpu"), task, tmp_path)
     assert set(scores.column("subject")) == {"a4", "b4", "c4"}
     assert not {s.subject for s in task.source.samples} & {"a4", "b4", "c4"}
@@ -106,10 +107,11 @@ def test_adapting_starts_from_the_run_and_leaves_it_alone(trained, tmp_path):
 
 def test_a_calibrated_threshold_is_saved_on_request_and_survives_a_repeat(trained, crops, tmp_path):
     run = shutil.copytree(trained, tmp_path / "run")
-    assert "at least 29 separate recordings" in refused("calibrate", run, crops, "--apcer", 0.1)
-    found = fas_command("calibrate", run, crops, "--apcer", 0.2, "--json").json
-    assert found["apcer"] == 0.2 and stored(run)[1]["threshold"] == stored(trained)[1]["threshold"]
-    fas_command("calibrate", run, crops, "--apcer", 0.2, "--save")
+    message = refused("calibrate", run, crops, "--apcer", 0.1)
+    assert "Leaving out 48 of 90 frames" in message and "at least 29 separate recordings" in message
+    found = fas_command("calibrate", run, crops, "--apcer", 0.4, "--json").json
+    assert found["apcer"] == 2 / 7 and stored(run)[1]["threshold"] == stored(trained)[1]["threshold"]
+    fas_command("calibrate", run, crops, "--apcer", 0.4, "--save")
     fas_command("train", crops, "--out", run, "--config", run / "config.yaml")
     assert fas_command("evaluate", run, crops, "--json").json["threshold"] == found["threshold"]
     torch.testing.assert_close(stored(run)[0], stored(trained)[0], rtol=0, atol=0)

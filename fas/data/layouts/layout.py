@@ -1,14 +1,13 @@
 """A layout says which files under a folder belong to a data set, and what their paths mean."""
 
-import os
 import re
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from fas.data.images import is_media
+from fas.data.folders import media_files
 from fas.data.manifest import Sample, listing
 from fas.data.video import evenly_spaced
 from fas.errors import FasError
@@ -16,22 +15,6 @@ from fas.labels import ATTACK, BONAFIDE
 from fas.progress import log
 
 Fields = dict[str, Any]  # of a Sample. An attack_type makes it an attack
-
-
-def media_files(root: Path) -> list[str]:
-    """Relative paths in natural order, so that frame 10 follows frame 9. Hidden files are passed over."""
-    if not root.is_dir():
-        raise FasError(f"{root} is not a folder")
-    found, seen = [], set()
-    for folder, folders, files in os.walk(root, followlinks=True):
-        if (real := os.path.realpath(folder)) in seen:  # a link back up
-            folders.clear()
-            continue
-        seen.add(real)
-        folders[:] = sorted(name for name in folders if not name.startswith((".", "__MACOSX")))
-        inside = folder[len(str(root)) :].strip("/")
-        found += [f"{inside}/{name}".lstrip("/") for name in files if is_media(name) and not name.startswith(".")]
-    return sorted(found, key=lambda path: re.sub(r"\d+", lambda number: number[0].zfill(12), path))
 
 
 def make_sample(path: str, domain: str, fields: Fields) -> Sample:
@@ -48,6 +31,7 @@ class Layout:
     Args:
         patterns: for the end of a file's path, each with the function that describes a match.
         expected: bona fide and attack recordings in the whole release, where that is known.
+        counted: what `expected` counts of a sample, if not its recording. None leaves it out.
         ignored: files that the release has but the benchmark does not use.
         lists: reads the release's own lists, given the root and the samples so far, and returns the samples.
         frame_folders: videos come as folders of every frame, to be thinned like video files.
@@ -59,6 +43,7 @@ class Layout:
     ignored: str = "(?!)"
     lists: Callable[[Path, list[Sample]], list[Sample]] | None = None
     frame_folders: bool = False
+    counted: Callable[[Sample], Hashable] = lambda sample: sample.recording
 
     def describe(self, path: str) -> Fields | None:
         for pattern, describe in self.patterns.items():
@@ -76,7 +61,10 @@ class Layout:
             else:
                 samples.append(make_sample(f"{root}/{name}", self.name, fields))
         if self.lists:
-            samples = self.lists(root, samples)
+            try:
+                samples = self.lists(root, samples)
+            except (ValueError, LookupError, TypeError) as error:
+                raise FasError(f"cannot use the lists of {self.name} under {root}: {error}") from error
         if not samples:
             raise FasError(f"{root} has no file in the layout of {self.name}{listing(strangers, 3)}")
         known = {sample.path for sample in samples}

@@ -5,12 +5,13 @@ import json
 import re
 from pathlib import Path
 
+from fas.data.folders import media_files
 from fas.data.images import is_video
-from fas.data.layouts.layout import media_files
 from fas.data.manifest import SPLITS, Sample, listing, locate
 from fas.errors import FasError
 from fas.files import read_text
-from fas.labels import ATTACK, BONAFIDE, word_label
+from fas.labels import ATTACK, ATTACK_TYPES, BONAFIDE, word_label
+from fas.progress import log
 
 DOMAINS = {"casia": "casia-fasd", "msu": "msu-mfsd", "oulu": "oulu-npu", "replay": "replay-attack"}
 DOMAINS |= {"celeb": "celeba-spoof", "surf": "casia-surf"}
@@ -32,7 +33,7 @@ def class_folders(source: Path, root: Path | None) -> list[Sample]:
         above, below = folders[: places[0]], folders[places[-1] + 1 :]
         split = next((SPLITS[folder.lower()] for folder in folders if folder.lower() in SPLITS), "")
         domain = "/".join(folder for folder in above if folder.lower() not in SPLITS)
-        kind = next((folders[i].lower() for i in places if folders[i].lower() in ("print", "replay", "mask")), "")
+        kind = next((folders[i].lower() for i in places if folders[i].lower() in ATTACK_TYPES), "")
         in_recording = any(folder.lower() not in SPLITS for folder in below)
         video = name if is_video(name) else "/".join(folders) if in_recording else ""
         samples.append(Sample(f"{source}/{name}", labels.pop() or 0, domain, video, attack_type=kind, split=split))
@@ -43,6 +44,8 @@ def class_folders(source: Path, root: Path | None) -> list[Sample]:
         )
     if not samples:
         raise FasError(f"{source} holds no images or videos")
+    if grouped := sorted({sample.video for sample in samples if sample.video and not is_video(sample.path)}):
+        log.info(f"The images in each of {len(grouped):,} folders, such as {grouped[0]}, count as frames of one video")
     return samples
 
 

@@ -151,6 +151,12 @@ def _surf(m: Match) -> Fields:
     return fields | {"attack_type": kind, "instrument": instrument, "box": "trim"}
 
 
+def _challenge_type(label: str, attack_type: str, path: Path) -> str:
+    if label not in ("0", "1"):
+        raise ValueError(f"{path.name} has the label {label!r}, not 0 or 1")
+    return "" if label == "1" else attack_type
+
+
 def _surf_lists(root: Path, samples: list[Sample]) -> list[Sample]:
     """The challenge release's Val and Testing are anonymous. Their lists call bona fide 1."""
     known = {sample.path for sample in samples}
@@ -158,7 +164,7 @@ def _surf_lists(root: Path, samples: list[Sample]) -> list[Sample]:
         for colour, *_, label in map(str.split, filter(str.strip, read_text(path).splitlines())):
             fields = {
                 "split": SPLITS[path.name.partition("_")[0]],
-                "attack_type": "" if label == "1" else "print",
+                "attack_type": _challenge_type(label, "print", path),
                 "box": "trim",
             }
             if str(path.parent / colour) not in known:
@@ -204,7 +210,7 @@ def _cefa_lists(root: Path, samples: list[Sample]) -> list[Sample]:
             fields = {
                 "split": "dev",
                 "video": folder,
-                "attack_type": "" if label == "1" else "unknown",
+                "attack_type": _challenge_type(label, "unknown", path),
                 "box": "trim",
             }
             frames = sorted((path.parent / folder / "profile").glob("*.jpg")) or [path.parent / folder]
@@ -235,6 +241,13 @@ def _wmca(m: Match) -> Fields:
         "instrument": m[3] if kind else "",
         "box": "trim",
     }
+
+
+def _wmca_lists(root: Path, samples: list[Sample]) -> list[Sample]:
+    """The grandtest protocol, if it is there: path, label, attack type and split, with no header."""
+    rows = [line.split(",") for path in find_lists(root, "*[Gg]randtest*.csv") for line in read_text(path).split()]
+    splits = {row[0].rpartition("/")[2].removesuffix(".hdf5"): SPLITS[row[3]] for row in rows}
+    return [replace(sample, split=splits.get(sample.video, "")) for sample in samples]
 
 
 OFFICIAL = (
@@ -279,6 +292,8 @@ OFFICIAL = (
         {r"(Training|Val|Testing)/(?:real|fake)_part/(CLKJ_\w+)/(\w+)\.rssdk/color/\d+\.jpg": _surf},
         ignored=r"/(depth|ir)/|-(depth|ir)\.jpg$",
         lists=_surf_lists,
+        expected=(29_394, 67_190),
+        counted=lambda sample: sample.origin,
     ),
     Layout(
         "cefa",
@@ -288,7 +303,9 @@ OFFICIAL = (
         },
         ignored=r"/(depth|ir)/",
         lists=_cefa_lists,
+        expected=(1500, 4500),
+        counted=lambda sample: None if sample.attack_type == "mask" else sample.recording,
         frame_folders=True,
     ),
-    Layout("wmca", {r"((\d+)_\d\d_\d+_(\d_\d\d))\.hdf5": _wmca}, (347, 1332), ignored="CDIT"),
+    Layout("wmca", {r"((\d+)_\d\d_\d+_(\d_\d\d))\.hdf5": _wmca}, (347, 1332), ignored="CDIT", lists=_wmca_lists),
 )
