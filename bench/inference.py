@@ -1,6 +1,6 @@
 """A model's forward pass beside plain PyTorch: in fp32, under autocast, and compiled.
 
-"compile, frozen" is Inductor with its opt-in weight freezing, which also packs the weights.
+--frozen adds "compile, frozen": Inductor with its opt-in weight freezing, which also packs the weights.
 """
 
 import argparse
@@ -30,7 +30,7 @@ def _measure(name: str, size: int, arguments: argparse.Namespace) -> Iterator[Ro
         torch.compiler.reset()
         mode = "reduce-overhead" if device.type == "cuda" else None
         jobs["compile"] = job(torch.compile(plain, mode=mode, dynamic=False), dtype)
-        if device.type == "cpu" and name != "s-cptl":
+        if arguments.frozen:
             jobs["compile, frozen"] = job(torch.compile(plain, options={"freezing": True}, dynamic=False), dtype)
             with torch._inductor.config.patch(freezing=True):
                 jobs["compile, frozen"]()

@@ -22,6 +22,7 @@ def parse(description: str | None, cpu_batches: list[int], gpu_batches: list[int
     )
     parser.add_argument("--batches", type=int, nargs="+")
     parser.add_argument("--compile", nargs="*", default=["base", "s-cptl"], help="models to compile: minutes each")
+    parser.add_argument("--frozen", action="store_true", help="in inference, also compile with frozen weights")
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     arguments.batches = arguments.batches or (gpu_batches if arguments.device.type == "cuda" else cpu_batches)
