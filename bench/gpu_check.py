@@ -63,6 +63,7 @@ def stages(out: Path, rehearse: bool) -> dict[str, Stage]:
         ),
         "style": bench("style_kernel", "--shapes 3x8x196x768 --types fp32 bf16", "--shapes 3x2x49x64", "matplotlib"),
         "step": bench("train_step", "--models base --batches 48", quick, "timm"),
+        "adapters": bench("adapter_cost", "--models base", quick, "timm"),
         "inference": bench("inference", "--models base --batches 1 128 --compile", quick, "timm"),
         "overhead": bench("overhead", "--models base", "--models tiny", "timm", "fvcore"),
     }

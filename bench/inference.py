@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from models import autocast, best_peer, ours, parse, peer
+from models import autocast, ours, parse, peer, timing_row
 from report import Row, publish
 from timing import Job, peak_bytes, race
 
@@ -41,15 +41,8 @@ def _measure(name: str, size: int, arguments: argparse.Namespace) -> Iterator[Ro
         jobs["ours, int8"] = job(ours(name, device, precision="int8").eval())
 
     times = race(jobs, device, arguments.rounds * (3 if size == 1 else 1), burst=0.1)
-    for label, time in times.items():
-        yield {
-            "model": name,
-            "batch": size,
-            "run": label,
-            "ms": time * 1e3,
-            "images/s": size / time,
-            "vs fp32": times["fp32"] / time,
-            "vs best peer": best_peer(times) / time,
+    for label in times:
+        yield timing_row(name, size, label, times) | {
             "peak MiB": peak_bytes(jobs[label], device) / 2**20,
         }
 

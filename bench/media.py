@@ -19,7 +19,7 @@ from models import ours, peer
 from PIL import Image
 from report import Row, options, publish
 from skimage import data
-from timing import race, seconds
+from timing import Job, race, seconds
 
 import fas
 from fas.data.faces import find_faces
@@ -110,6 +110,10 @@ def prediction(folder: Path, mtcnn: MTCNN, count: int) -> Iterator[Row]:
         for path in paths:
             plain_model(torch.from_numpy(np.stack(plain_crops(mtcnn, plain_frames(path)))).permute(0, 3, 1, 2) / 255)
 
+    def predict(paths: list[Path]) -> None:
+        if {found.verdict for found in detector.predict_many(paths)} - {"bonafide", "attack"}:
+            raise SystemExit("a picture got no verdict")
+
     def decode(path: Path) -> list[Image.Image]:
         return (
             [item[1] for item in spaced_frames(str(path), CROP.frames) if item]
@@ -122,7 +126,7 @@ def prediction(folder: Path, mtcnn: MTCNN, count: int) -> Iterator[Row]:
         ("1080p video, 5 s", [video], 3),
         (f"{count} images", stills, 1),
     ):
-        jobs = {"plain": partial(plain, paths), "ours": lambda paths=paths: list(detector.predict_many(paths))}
+        jobs: dict[str, Job] = {"plain": partial(plain, paths), "ours": partial(predict, paths)}
         times = race(jobs, CPU, rounds) if rounds > 1 else {label: seconds(job, CPU) for label, job in jobs.items()}
         decoding = detection = 0.0
         for path in paths:

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from plain import PlainCptl, PlainVit
-from report import options
+from report import Row, options
 
 import fas
 from fas.memory import keep_freed_memory
@@ -40,7 +40,7 @@ def ours(name: str, device: torch.device, **settings: Any) -> Model:
     model = fas.create_model(method, backbone=MODELS[name], pretrained=False, device=device, **settings)
     with torch.no_grad():
         for parameter in model.trainable().values():
-            parameter += 0.01 * torch.randn_like(parameter)
+            parameter.add_(torch.randn_like(parameter), alpha=0.01)
     return model
 
 
@@ -61,5 +61,7 @@ def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
     return torch.autocast(device.type, enabled=False) if dtype is torch.float32 else torch.autocast(device.type, dtype)
 
 
-def best_peer(times: dict[str, float]) -> float:
-    return min(times[name] for name in ("autocast", "compile") if name in times)
+def timing_row(name: str, size: int, label: str, times: dict[str, float]) -> Row:
+    time, best = times[label], min(times[peer] for peer in ("autocast", "compile") if peer in times)
+    ratios = {"vs fp32": times["fp32"] / time, "vs best peer": best / time}
+    return {"model": name, "batch": size, "run": label, "ms": time * 1e3, "images/s": size / time, **ratios}

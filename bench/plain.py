@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fas.models.base import Model, StyleLayout
+from fas.models.base import StyleLayout
 from fas.nn import add_adapters
 from fas.nn.adapter import Taps
 from fas.ops import style
@@ -21,7 +21,7 @@ class PlainVit(nn.Module):
         super().__init__()
         self.vit: Any = timm.create_model(backbone, num_classes=classes)
         add_adapters(self.vit, **({"kernels": "reference"} | options if adapters else {"kind": "none"}))
-        config = self.vit.pretrained_cfg
+        config: Any = self.vit.pretrained_cfg
         self.mean, self.deviation = (nn.Buffer(torch.tensor(config[key]).view(3, 1, 1)) for key in ("mean", "std"))
 
     def encode(self, images: Tensor) -> tuple[Tensor, list[Taps]]:
@@ -39,10 +39,10 @@ class PlainVit(nn.Module):
         tokens = taps[-1].mlp[: layout.domains * layout.samples, 1:]  # type: ignore[index]
         return logits, ModelSettings.style_weight * style.reference(tokens.unflatten(0, tuple(layout)))
 
-    def copy(self, ours: Model) -> None:
+    def copy(self, ours: Any) -> None:
         self.vit.load_state_dict(
             ours.encoder.vit.state_dict() | {f"head.{k}": v for k, v in ours.head.state_dict().items()}
-        )  # type: ignore[union-attr]
+        )
 
 
 class PlainCptl(PlainVit):

@@ -1,7 +1,7 @@
 """A whole training step beside plain PyTorch: in fp32 as in the paper, under autocast, and compiled.
 
 Ours starts from bytes and includes augmentation; the peers get ready floats. A batch of 1 has no TSR.
-"ours, no adapters" and "bare ViT" have the gradient forced through every block.
+"bare ViT" has the gradient forced through every block.
 """
 
 import argparse
@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from models import autocast, best_peer, ours, parse, peer
+from models import autocast, ours, parse, peer, timing_row
 from report import Row, publish
 from timing import Job, peak_bytes, race
 from torch import Tensor, nn
@@ -41,13 +41,18 @@ def force_gradient(model: Any) -> None:
     vit.norm_pre.register_forward_hook(lambda _, __, x: x + nudge)
 
 
-def _measure(name: str, size: int, arguments: argparse.Namespace) -> Iterator[Row]:
-    device, layout = arguments.device, StyleLayout(3, size // 6) if size >= 6 else None
+def random_batch(size: int, device: torch.device) -> tuple[Tensor, Batch]:
     labels = (torch.arange(size) >= size // 2).long()
     batch = Batch(
         torch.randint(256, (1, size, 224, 224, 3), dtype=torch.uint8), 0.9 * torch.eye(2, 3).repeat(1, size, 1, 1)
     )
     batch = Batch(*(value.pin_memory() for value in batch)) if device.type == "cuda" else batch
+    return labels, batch
+
+
+def _measure(name: str, size: int, arguments: argparse.Namespace) -> Iterator[Row]:
+    device, layout = arguments.device, StyleLayout(3, size // 6) if size >= 6 else None
+    labels, batch = random_batch(size, device)
     images, targets = torch.rand(size, 3, 224, 224, device=device), labels.to(device)
     jobs: dict[str, Job] = {}
     sizes: dict[str, tuple[int, int]] = {}
@@ -87,23 +92,12 @@ def _measure(name: str, size: int, arguments: argparse.Namespace) -> Iterator[Ro
         add_peer("compile", plain, torch.compile(plain, mode=mode, dynamic=False), arguments.dtype)
     add_ours("ours", model)
     if name != "s-cptl":
-        bare, without = peer(name, model, adapters=False), ours(name, device, adapter={"kind": "none"})
-        without.style_weight = model.style_weight  # so that the adapters are the only difference
-        for frozen in (bare, without):
-            force_gradient(frozen)
+        force_gradient(bare := peer(name, model, adapters=False))
         add_peer("bare ViT", bare, bare, arguments.dtype)
-        add_ours("ours, no adapters", without)
 
     times = race(jobs, device, arguments.rounds, burst=0.2)
-    for label, time in times.items():
-        yield {
-            "model": name,
-            "batch": size,
-            "run": label,
-            "ms": time * 1e3,
-            "images/s": size / time,
-            "vs fp32": times["fp32"] / time,
-            "vs best peer": best_peer(times) / time,
+    for label in times:
+        yield timing_row(name, size, label, times) | {
             "saved MiB": sizes[label][0] / 2**20,
             "peak MiB": sizes[label][1] / 2**20,
         }

@@ -9,6 +9,7 @@ import triton.language as tl
 
 # The interpreter multiplies bf16 wrongly and truncates it on a store, both without an error.
 INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
+MAX_REGISTERS = 255  # all that a thread can have. Unless told so, ptxas spills a few to reach a rounder number
 
 
 @triton.jit
@@ -45,7 +46,7 @@ def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any
     device = next(value.device for value in arguments if isinstance(value, torch.Tensor))
     guard: AbstractContextManager[Any] = torch.cuda.device(device) if device.type == "cuda" else nullcontext()
     with guard:
-        kernel[grid](*arguments, **constants)
+        kernel[grid](*arguments, **constants, maxnreg=MAX_REGISTERS)
 
 
 def block_size(size: int, least: int, most: int) -> int:

@@ -19,7 +19,8 @@ template <class V> FAS_INLINE Activation<V> quick_gelu(V x) {
 // The normal distribution function, given exp(-x^2 / 2). Abramowitz and Stegun 7.1.26: within 1e-7.
 FAS_INLINE Floats normal_cdf(Floats x, Floats bell) {
   const Floats t = 1.0f / (1.0f + 0.231641888f * bits_as<Floats>(bits_as<Words>(x) & 0x7fffffff));
-  const Floats tail = ((((0.530702715f * t - 0.726576014f) * t + 0.710706871f) * t - 0.142248368f) * t + 0.127414796f) * (t * bell);
+  const Floats tail =
+      ((((0.530702715f * t - 0.726576014f) * t + 0.710706871f) * t - 0.142248368f) * t + 0.127414796f) * (t * bell);
   return x < 0 ? tail : 1.0f - tail;
 }
 

@@ -41,8 +41,18 @@ template <class S> class Plan {
     const auto head = [&] { return arena.take<W>(across * wide); };
     const auto scores = [&](bool wanted) { return arena.take<T>(wanted * block * across); };
     const auto sums = [&] { return arena.take<T>(backward * N * wide); };
-    return {head(), head(), head(), head(), head(), arena.take<W>(block * across), scores(true), scores(backward),
-            arena.take<T>(block * wide), arena.take<T>(block), sums(), sums()};
+    return {head(),
+            head(),
+            head(),
+            head(),
+            head(),
+            arena.take<W>(block * across),
+            scores(true),
+            scores(backward),
+            arena.take<T>(block * wide),
+            arena.take<T>(block),
+            sums(),
+            sums()};
   }
 
   void forward(const S* q, S* out, const Workspace& w) const {
@@ -90,20 +100,23 @@ template <class S> class Plan {
 
  private:
   // Words of neighbours in a row.
-  template <class From> static void along_rows(const From* from, i64 stride, i64 rows, i64 columns, W* to, i64 to_stride) {
+  template <class From>
+  static void along_rows(const From* from, i64 stride, i64 rows, i64 columns, W* to, i64 to_stride) {
     for (i64 i = 0; i < rows; ++i, from += stride, to += to_stride) {
       for (i64 j = 0; j < columns; j += P * L) {
         if constexpr (P == 1) {
           store(to + j, load(from + j, columns - j));
         } else {
-          store(to + j / 2, in_order(load(from + j, columns - j), j + L < columns ? load(from + j + L, columns - j - L) : V{}));
+          store(to + j / 2,
+                in_order(load(from + j, columns - j), j + L < columns ? load(from + j + L, columns - j - L) : V{}));
         }
       }
     }
   }
 
   // Words of neighbours in a column.
-  template <class From> static void down_columns(const From* from, i64 stride, i64 rows, i64 columns, W* to, i64 to_stride) {
+  template <class From>
+  static void down_columns(const From* from, i64 stride, i64 rows, i64 columns, W* to, i64 to_stride) {
     for (i64 i = 0; i < rows; i += P, from += P * stride, to += to_stride) {
       for_vectors<T>(columns, [&](i64 j, i64 n) FAS_LAMBDA {
         if constexpr (P == 1) {
@@ -156,7 +169,8 @@ template <class S> class Plan {
   }
 
   // sums (+)= scores [rows, N], transposed, times [rows, size] of a tensor
-  void transposed_times(const T* scores, i64 rows, const S* right, i64 stride, T* sums, bool add, const Workspace& w) const {
+  void transposed_times(const T* scores, i64 rows, const S* right, i64 stride, T* sums, bool add,
+                        const Workspace& w) const {
     const W* left = reinterpret_cast<const W*>(scores);
     if (P == 2) down_columns(scores, across, rows, across, w.weights, across), left = w.weights;
     down_columns(right, stride, rows, size, w.pairs, wide);
@@ -182,7 +196,8 @@ void run(const Attention& a, i64 threads, bool backward) {
           const i64 image = task / a.heads * a.tokens * a.heads * a.size, head = task % a.heads * a.size;
           const S* q = static_cast<const S*>(a.qkv) + 3 * image + head;
           S* out = static_cast<S*>(a.out) + image + head;
-          backward ? plan.backward(q, out, static_cast<S*>(a.grad_qkv) + 3 * image + head, workspace) : plan.forward(q, out, workspace);
+          backward ? plan.backward(q, out, static_cast<S*>(a.grad_qkv) + 3 * image + head, workspace)
+                   : plan.forward(q, out, workspace);
         });
   });
 }

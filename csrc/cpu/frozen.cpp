@@ -34,8 +34,8 @@ void gelu(const Gelu& g, i64 threads) {
                               : (g.slope ? gelu_span<false, true, S> : gelu_span<false, false, S>);
     parallel_for(ceil_div(g.count, SPAN), threads, [&](i64 task) {
       const i64 at = task * SPAN;
-      span(static_cast<const S*>(g.x) + at, static_cast<S*>(g.y) + at, g.slope ? static_cast<S*>(g.slope) + at : nullptr,
-           lesser(SPAN, g.count - at));
+      span(static_cast<const S*>(g.x) + at, static_cast<S*>(g.y) + at,
+           g.slope ? static_cast<S*>(g.slope) + at : nullptr, lesser(SPAN, g.count - at));
     });
   });
 }
@@ -56,7 +56,8 @@ void quantize(const Quantize& q, i64 threads) {
       q.offsets[row] = offset;
       std::uint8_t* codes = q.codes + row * q.columns;
       for_vectors<float>(q.columns, [=](i64 i, i64 n) FAS_LAMBDA {
-        const auto bytes = low_bytes(bits_as<Words>((load(values + i, n) - offset) * inverse + 0x1p23f));  // the addition rounds
+        const auto bytes =
+            low_bytes(bits_as<Words>((load(values + i, n) - offset) * inverse + 0x1p23f));  // the addition rounds
         n == LANES<float> ? write(codes + i, bytes) : copy_short(codes + i, &bytes, n);
       });
     });

@@ -78,11 +78,13 @@ template <class T> class Plan {
       const T center = centers()[bin], width = widths()[bin], *z = w.z + bin / K * plane;
       T* values = w.bins + bin * plane;
       clear_margins(values, size);
-      for (i64 p = 0; p < size; p += L) store(values + p, load(share + p) > 0 ? bin_value(load(z + p), center, width, Exp()) : V{});
+      for (i64 p = 0; p < size; p += L)
+        store(values + p, load(share + p) > 0 ? bin_value(load(z + p), center, width, Exp()) : V{});
     }
     for (i64 bin = 0; bin < C * K; ++bin) {
       T* pooled = w.pooled + bin * plane;
-      window_sums(w.bins + bin * plane, size, [&](i64 p, V total) FAS_LAMBDA { store(pooled + p, total * load(share + p)); });
+      window_sums(w.bins + bin * plane, size,
+                  [&](i64 p, V total) FAS_LAMBDA { store(pooled + p, total * load(share + p)); });
     }
     write_planes(w.pooled, C * K, b, w.rows, h.y);
   }
@@ -152,7 +154,9 @@ template <class T> class Plan {
   }
 
   // Compiles a second copy of body for the paper's eight channels, with the tests on their count folded.
-  template <class Body> static FAS_INLINE void with_usual(i64 channels, Body body) { channels == 8 ? body(8) : body(channels); }
+  template <class Body> static FAS_INLINE void with_usual(i64 channels, Body body) {
+    channels == 8 ? body(8) : body(channels);
+  }
 
   FAS_INLINE void clear_margins(T* values, i64 size) const {
     clear(values - margin, margin);
@@ -170,7 +174,8 @@ template <class T> class Plan {
     clear(first + (to - from) * step, (end + lead) * channels - (to - from) * step);
     Stored<T>{map, h.dtype, row_size}.get((b.image * h.height + from) * row_size, first, step, to - from, row_size);
     with_usual(channels, [&](i64 count) FAS_LAMBDA {
-      for (i64 p = start; p < end; p += L) rows_to_vectors(rows + (p - start) * count, count, count, planes + p, stride);
+      for (i64 p = start; p < end; p += L)
+        rows_to_vectors(rows + (p - start) * count, count, count, planes + p, stride);
     });
     const i64 before = margin + start, after = extent(b) + margin - end;
     for (i64 c = 0; c < channels; ++c) {
@@ -185,15 +190,17 @@ template <class T> class Plan {
     with_usual(channels, [&](i64 count) FAS_LAMBDA {
       for (i64 p = 0; p < size; p += L) vectors_to_rows(planes + p, stride, count, rows + p * count);
     });
-    Stored<T>{map, h.dtype, row_size}.put((b.image * h.height + b.first) * row_size, rows, step, b.last - b.first, row_size);
+    Stored<T>{map, h.dtype, row_size}.put((b.image * h.height + b.first) * row_size, rows, step, b.last - b.first,
+                                          row_size);
   }
 
   __attribute__((noinline)) void convolve(const T* taps, const T* planes, i64 size, T* out) const {
     constexpr i64 DEPTH = 144;  // sixteen channels at a time: short sums round less
     for (i64 start = 0; start < 9 * C; start += DEPTH) {
       const i64* offset = offsets.data() + start;
-      product<NARROW_ROWS, NARROW_VECTORS>(C, size, lesser(DEPTH, 9 * C - start), Strided<T>{taps + start * C, 1, C},
-                                           [=](i64 k) FAS_LAMBDA { return planes + offset[k]; }, out, plane, start > 0);
+      product<NARROW_ROWS, NARROW_VECTORS>(
+          C, size, lesser(DEPTH, 9 * C - start), Strided<T>{taps + start * C, 1, C},
+          [=](i64 k) FAS_LAMBDA { return planes + offset[k]; }, out, plane, start > 0);
     }
   }
 

@@ -11,15 +11,19 @@ namespace {
 constexpr i64 ROWS = 3 * NARROW_ROWS;
 
 template <class T>
-__attribute__((noinline)) void add_product(i64 rows, i64 columns, i64 depth, Strided<T> a, const T* b, T* c, i64 pitch) {
-  product<NARROW_ROWS, NARROW_VECTORS>(rows, columns, depth, a, [=](i64 k) FAS_LAMBDA { return b + k * pitch; }, c, pitch, true);
+__attribute__((noinline)) void add_product(i64 rows, i64 columns, i64 depth, Strided<T> a, const T* b, T* c,
+                                           i64 pitch) {
+  product<NARROW_ROWS, NARROW_VECTORS>(
+      rows, columns, depth, a, [=](i64 k) FAS_LAMBDA { return b + k * pitch; }, c, pitch, true);
 }
 
 // out[row, i] = the dot product of a row of tokens and row i of the weights
 template <class T>
-__attribute__((noinline)) void project(const T* tokens, i64 rows, const T* weights, i64 width, i64 dim, i64 pitch, T* out) {
+__attribute__((noinline)) void project(const T* tokens, i64 rows, const T* weights, i64 width, i64 dim, i64 pitch,
+                                       T* out) {
   dot_products<T>(
-      width, rows, dim, [=](i64 i) FAS_LAMBDA { return weights + i * pitch; }, [=](i64 row) FAS_LAMBDA { return tokens + row * pitch; },
+      width, rows, dim, [=](i64 i) FAS_LAMBDA { return weights + i * pitch; },
+      [=](i64 row) FAS_LAMBDA { return tokens + row * pitch; },
       [=](i64 i, i64 row, T value) FAS_LAMBDA { out[row * width + i] = value; });
 }
 
@@ -93,7 +97,8 @@ template <class S> class Plan {
       T *x = w.tokens + i * pitch, mean = means[i], inverse = inverses[i];
       S *unit = stored(j.unit, first + i), *normed = stored(j.normed, first + i);
       for_vectors<T>(dim, [=](i64 d, i64 n) FAS_LAMBDA {
-        const V value = (load(x + d) - mean) * inverse, affine = value * load(norm_weight + d, n) + load(norm_bias + d, n);
+        const V value = (load(x + d) - mean) * inverse,
+                affine = value * load(norm_weight + d, n) + load(norm_bias + d, n);
         if (unit) store(unit + d, value, n);
         store(normed + d, affine, n);
         store(x + d, affine);
@@ -105,8 +110,10 @@ template <class S> class Plan {
     for (i64 i = 0; i < rows; ++i)
       for (i64 c = 0; c < C; ++c) w.narrow[i * C + c] += in(j.down_bias)[c];
     if (j.unit) convert(out(j.projected) + first * C, w.narrow, rows * C);
-    for_vectors<T>(rows * C, [&](i64 i, i64 n) FAS_LAMBDA { store(w.narrow + i, quick_gelu(load(w.narrow + i, n)).value); });
-    for_parts(first, rows, j.next_prefix, j.next_patches, C, [&](T* part, i64 at, i64 count) { convert(part, w.narrow + at, count); });
+    for_vectors<T>(rows * C,
+                   [&](i64 i, i64 n) FAS_LAMBDA { store(w.narrow + i, quick_gelu(load(w.narrow + i, n)).value); });
+    for_parts(first, rows, j.next_prefix, j.next_patches, C,
+              [&](T* part, i64 at, i64 count) { convert(part, w.narrow + at, count); });
   }
 
   void backward(i64 block, const Workspace& w, T* sums) const {
@@ -164,7 +171,8 @@ template <class S> class Plan {
     add_product(R, dim, rows, Strided<T>{w.activated, 1, R}, w.tokens, up_sums, pitch);
     project(w.tokens, rows, up(), R, dim, pitch, w.narrow);
     for (i64 i = 0; i < rows * R; ++i) w.narrow[i] *= w.slopes[i];
-    for_parts(first, rows, j.grad_prefix, j.grad_patches, R, [&](T* part, i64 at, i64 count) { convert(part, w.narrow + at, count); });
+    for_parts(first, rows, j.grad_prefix, j.grad_patches, R,
+              [&](T* part, i64 at, i64 count) { convert(part, w.narrow + at, count); });
   }
 
   void write_gradients(const double* sums) const {
@@ -174,7 +182,8 @@ template <class S> class Plan {
       for (i64 r = 0; r < R; ++r) *to++ = T(sums[r * pitch + d]);
     for (i64 d = 0; R && d < dim; ++d) *to++ = T(sums[R * pitch + d]);
     for (i64 c = 0; c < C; ++c)
-      for (i64 d = 0; d < dim; ++d) *to++ = T(down_sums[c * pitch + d] * in(j.norm_weight)[d] + bias_sums[c] * in(j.norm_bias)[d]);
+      for (i64 d = 0; d < dim; ++d)
+        *to++ = T(down_sums[c * pitch + d] * in(j.norm_weight)[d] + bias_sums[c] * in(j.norm_bias)[d]);
     for (i64 c = 0; c < C; ++c) *to++ = T(bias_sums[c]);
   }
 
@@ -189,7 +198,8 @@ template <class S> class Plan {
 
   // Narrow tensors come in two parts, so that the patches form a dense map. Calls
   // body(place in a part, values so far, values) for each run of rows.
-  template <class Body> void for_parts(i64 first, i64 rows, const void* prefix, const void* patches, i64 width, Body body) const {
+  template <class Body>
+  void for_parts(i64 first, i64 rows, const void* prefix, const void* patches, i64 width, Body body) const {
     for (i64 i = 0, run; i < rows; i += run) {
       const i64 image = (first + i) / j.tokens, token = (first + i) % j.tokens, P = j.prefix_tokens;
       run = lesser(rows - i, (token < P ? P : j.tokens) - token);
@@ -201,7 +211,8 @@ template <class S> class Plan {
 
   // The up-projection's input, after the activation and dropout, and its derivative.
   void activate(i64 first, i64 rows, const Workspace& w) const {
-    for_parts(first, rows, j.prefix, j.patches, R, [&](T* part, i64 at, i64 count) { convert(w.activated + at, part, count); });
+    for_parts(first, rows, j.prefix, j.patches, R,
+              [&](T* part, i64 at, i64 count) { convert(w.activated + at, part, count); });
     const std::uint8_t* keep = j.keep ? j.keep + first * R : nullptr;
     const T kept = T(j.keep_scale);
     for (i64 i = 0, count = rows * R; i < count; ++i) w.slopes[i] = keep ? keep[i] * kept : 1;

@@ -74,8 +74,9 @@ __attribute__((noinline)) void matmul(i64 rows, i64 columns, i64 depth, Strided<
                                       i64 c_stride, bool add = false) {
   constexpr i64 DEPTH = 64;  // short sums round less, and keep their part of b close
   for (i64 start = 0; start < depth; start += DEPTH, a.data += DEPTH * a.step, b += DEPTH * b_stride) {
-    product<6, PANEL_VECTORS>(rows, columns, lesser(DEPTH, depth - start), a,
-                              [&](i64 k) FAS_LAMBDA { return b + k * b_stride; }, c, c_stride, add || start);
+    product<6, PANEL_VECTORS>(
+        rows, columns, lesser(DEPTH, depth - start), a, [&](i64 k) FAS_LAMBDA { return b + k * b_stride; }, c, c_stride,
+        add || start);
   }
 }
 

@@ -22,11 +22,11 @@
   void name(const Args&, i64);       \
   }
 #define FAS_DEFINE(isa, name, Args) fas::define(kernels, #name, fas::isa::name);
-#define FAS_OFFER(isa)                          \
-  {                                             \
-    auto kernels = module.def_submodule(#isa);  \
-    FAS_KERNELS(FAS_DEFINE, isa)                \
-    offered.insert(0, #isa);                    \
+#define FAS_OFFER(isa)                         \
+  {                                            \
+    auto kernels = module.def_submodule(#isa); \
+    FAS_KERNELS(FAS_DEFINE, isa)               \
+    offered.insert(0, #isa);                   \
   }
 
 FAS_KERNELS(FAS_DECLARE, baseline)

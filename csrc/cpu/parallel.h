@@ -51,7 +51,9 @@ template <class Make, class Body> void parallel_for(i64 tasks, i64 threads, Make
   const i64 team = lesser(threads, tasks), bytes = round_up(measure.used(), 4096);
   const Buffer<char> memory(team * bytes);  // out here, where running out raises instead of aborting
   // Each thread has its own run of tasks, so that neighbours stay in one cache, and then helps others.
-  struct alignas(64) Run { i64 next, end; };
+  struct alignas(64) Run {
+    i64 next, end;
+  };
   const Buffer<Run> runs(team);
   for (i64 t = 0; t < team; ++t) runs[t] = {tasks * t / team, tasks * (t + 1) / team};
   const auto work = [&](i64 thread) {

@@ -120,7 +120,9 @@ template <class V> FAS_INLINE Element<V> largest(V v) {
   return v[0];
 }
 
-template <class T, std::size_t... I> FAS_INLINE Vec<T> lane_numbers(std::index_sequence<I...>) { return Vec<T>{T(I)...}; }
+template <class T, std::size_t... I> FAS_INLINE Vec<T> lane_numbers(std::index_sequence<I...>) {
+  return Vec<T>{T(I)...};
+}
 
 // A mask of the lanes before `count`, which may lie outside the vector.
 template <class T> FAS_INLINE auto lanes_before(i64 count) {

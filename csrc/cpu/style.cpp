@@ -11,9 +11,9 @@
 namespace fas::FAS_ISA {
 namespace {
 
-constexpr i64 PANEL = 64;              // columns that are packed together
-constexpr i64 CHUNK_BYTES = 512 << 10; // of tokens packed at a time, for each thread
-constexpr i64 BLOCK_ROWS = 240;        // at most, in one task of the backward pass
+constexpr i64 PANEL = 64;               // columns that are packed together
+constexpr i64 CHUNK_BYTES = 512 << 10;  // of tokens packed at a time, for each thread
+constexpr i64 BLOCK_ROWS = 240;         // at most, in one task of the backward pass
 
 template <class T> class Plan {
  public:
@@ -39,7 +39,8 @@ template <class T> class Plan {
       const i64 count = lesser(chunk, s.samples - first);
       T* grams = s.coefficients ? static_cast<T*>(s.coefficients) + first * gram_size : unsaved.data();
       parallel_for(
-          count * s.grams() * panels, threads, [&](Arena& arena) { return arena.take<T>(s.token_space ? L * depth : 0); },
+          count * s.grams() * panels, threads,
+          [&](Arena& arena) { return arena.take<T>(s.token_space ? L * depth : 0); },
           [&](i64 task, T* rows) {
             pack(first * s.grams() + task / panels, task % panels, rows, packed.data() + task * depth * pitch);
           });
@@ -74,7 +75,8 @@ template <class T> class Plan {
     };
     parallel_for(row_tasks * splits, threads, make, [&](i64 task, const Workspace& w) {
       const i64 split = task % splits, top = task / splits % blocks * block_rows, gram = task / splits / blocks;
-      const i64 sample = gram / s.grams(), first_row = gram % s.grams() * s.length + top, count = lesser(block_rows, rows - top);
+      const i64 sample = gram / s.grams(), first_row = gram % s.grams() * s.length + top,
+                count = lesser(block_rows, rows - top);
       const T* coefficients = static_cast<const T*>(s.coefficients) + gram * side * side;
       Strided<T> left{coefficients + top * side, side, 1};
       if (!s.token_space) {
@@ -85,14 +87,17 @@ template <class T> class Plan {
         const i64 column = panel * PANEL, columns = lesser(PANEL, s.channels - column);
         if (columns % L) clear(w.right, side * width);
         if (s.token_space) {
-          for_runs(sample, 0, side, [&](i64 k, i64 at, i64 run) { tokens.get(at + column, w.right + k * width, width, run, columns); });
-          for (i64 k = side - 1; k >= s.length; --k) subtract(w.right + k * width, w.right + k % s.length * width, columns);
+          for_runs(sample, 0, side,
+                   [&](i64 k, i64 at, i64 run) { tokens.get(at + column, w.right + k * width, width, run, columns); });
+          for (i64 k = side - 1; k >= s.length; --k)
+            subtract(w.right + k * width, w.right + k % s.length * width, columns);
         } else {
           convert_rows(w.right, width, coefficients + column, side, side, columns);
         }
         matmul(count, columns, side, left, w.right, width, w.out, width);
         for (i64 i = 0; i < count * width; i += L) store(w.out + i, load(w.out + i) * scale);
-        for_runs(sample, first_row, count, [&](i64 i, i64 at, i64 run) { gradient.put(at + column, w.out + i * width, width, run, columns); });
+        for_runs(sample, first_row, count,
+                 [&](i64 i, i64 at, i64 run) { gradient.put(at + column, w.out + i * width, width, run, columns); });
       }
     });
   }
@@ -107,7 +112,8 @@ template <class T> class Plan {
   }
 
   static FAS_INLINE void subtract(T* from, const T* values, i64 count) {
-    for_vectors<T>(count, [&](i64 i, i64 n) FAS_LAMBDA { store(from + i, load(from + i, n) - load(values + i, n), n); });
+    for_vectors<T>(count,
+                   [&](i64 i, i64 n) FAS_LAMBDA { store(from + i, load(from + i, n) - load(values + i, n), n); });
   }
 
   // One panel, as [depth, pitch], of the matrix whose columns' dot products are the Gram matrix.
@@ -126,8 +132,8 @@ template <class T> class Plan {
           continue;
         }
         with_storage<T>(s.dtype, [&](auto* type) FAS_LAMBDA {
-          const auto *own = decltype(type)(s.tokens) + s.row_offset(sample, row);
-          const auto *base = decltype(type)(s.tokens) + s.row_offset(sample, row % s.length);
+          const auto* own = decltype(type)(s.tokens) + s.row_offset(sample, row);
+          const auto* base = decltype(type)(s.tokens) + s.row_offset(sample, row % s.length);
           for_vectors<T>(depth, [&](i64 c, i64 n) FAS_LAMBDA {
             store(values + c, own == base ? load(own + c, n) : load(own + c, n) - load(base + c, n));
           });
@@ -141,9 +147,10 @@ template <class T> class Plan {
   void gram_tile(const T* packed, i64 index, T* tile, T* gram) const {
     i64 down = 0;
     while (index > down) index -= ++down;
-    const i64 top = down * PANEL, left = index * PANEL, rows = lesser(PANEL, side - top), columns = lesser(PANEL, side - left);
-    matmul(rows, columns, depth, Strided<T>{packed + down * depth * pitch, 1, pitch}, packed + index * depth * pitch, pitch,
-           tile, pitch);
+    const i64 top = down * PANEL, left = index * PANEL, rows = lesser(PANEL, side - top),
+              columns = lesser(PANEL, side - left);
+    matmul(rows, columns, depth, Strided<T>{packed + down * depth * pitch, 1, pitch}, packed + index * depth * pitch,
+           pitch, tile, pitch);
     const T scale = T(s.gram_scale());
     for (i64 i = 0; i < rows; ++i) {
       for (i64 j = 0; j < columns; j += L) store(tile + i * pitch + j, load(tile + i * pitch + j) * scale);

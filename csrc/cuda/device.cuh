@@ -37,7 +37,8 @@ inline void check(cudaError_t status) {
 template <class Args> void launch(void (*kernel)(Args), i64 blocks, int threads, i64 stream, Args args) {
   if (blocks > 0x7fffffff) throw std::length_error("the tensor needs more blocks than a CUDA grid has");
   void* arguments[] = {&args};
-  check(cudaLaunchKernel(kernel, dim3(unsigned(blocks)), dim3(threads), arguments, 0, reinterpret_cast<cudaStream_t>(stream)));
+  check(cudaLaunchKernel(kernel, dim3(unsigned(blocks)), dim3(threads), arguments, 0,
+                         reinterpret_cast<cudaStream_t>(stream)));
 }
 
 // Calls body with a value of the type that `dtype` names.

@@ -17,7 +17,9 @@ constexpr int CHUNK_WEIGHTS = 9 * CHUNK * CHUNK;
 // A chunk of channels over a tile and a border of one pixel.
 struct alignas(16) Map {
   float values[(TILE + 2) * PITCH];
-  __device__ __forceinline__ float* at(int row, int column) { return values + (row + 1) * PITCH + (column + 1) * CHUNK; }
+  __device__ __forceinline__ float* at(int row, int column) {
+    return values + (row + 1) * PITCH + (column + 1) * CHUNK;
+  }
 };
 
 struct alignas(16) Weights {
@@ -155,7 +157,8 @@ __device__ __forceinline__ Strip convolve(const Histogram& h, const Tile& tile, 
       Packet<float> w[3][2];
 #pragma unroll
       for (int t = 0; t < 6; ++t)
-        w[t / 2][t % 2] = *reinterpret_cast<const Packet<float>*>(weights.values[dy * 3 + t / 2][half][z.channel + t % 2]);
+        w[t / 2][t % 2] =
+            *reinterpret_cast<const Packet<float>*>(weights.values[dy * 3 + t / 2][half][z.channel + t % 2]);
 #pragma unroll
       for (int column = 0; column < STRIP + 2; ++column) {
         const auto x = reinterpret_cast<const Packet<float>*>(map.at(z.row + dy - 1, z.column + column - 1))[half];
@@ -190,7 +193,8 @@ template <class S> __global__ void __launch_bounds__(THREADS, 4) forward(Histogr
         const float width = bin_parameter(h, h.widths, first + z.channel + c, bin);
 #pragma unroll
         for (int p = 0; p < STRIP; ++p)
-          values.values[p][c] = tile.inside(h, z.row, z.column + p) ? bin_value(z.values[p][c], center, width, Exp()) : 0.0f;
+          values.values[p][c] =
+              tile.inside(h, z.row, z.column + p) ? bin_value(z.values[p][c], center, width, Exp()) : 0.0f;
       }
       __syncthreads();
       values.put(map);
@@ -314,7 +318,8 @@ template <class S> __global__ void __launch_bounds__(THREADS, 4) backward_finish
     const i64 first = i64(blockIdx.x) * 9, column = first + threadIdx.x % 9;
     if (threadIdx.x < READERS * 9 && column < h.parameter_count()) {
       double total = 0;
-      for (i64 row = threadIdx.x / 9; row < h.groups; row += READERS) total += h.partials[row * h.parameter_count() + column];
+      for (i64 row = threadIdx.x / 9; row < h.groups; row += READERS)
+        total += h.partials[row * h.parameter_count() + column];
       parts[threadIdx.x / 9][threadIdx.x % 9] = total;
     }
     __syncthreads();

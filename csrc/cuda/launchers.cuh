@@ -30,7 +30,9 @@ inline void histogram_backward(const Histogram& h, i64 stream) {
 inline i64 style_row_blocks(const Style& s) { return lesser<i64>(s.domains * s.samples * s.length, 1 << 16); }
 
 inline void style_basis(const Style& s, i64 stream) {
-  with_storage(s.dtype, [&](auto type) { launch(style::basis<decltype(type)>, style_row_blocks(s), style::THREADS, stream, s); });
+  with_storage(s.dtype, [&](auto type) {
+    launch(style::basis<decltype(type)>, style_row_blocks(s), style::THREADS, stream, s);
+  });
 }
 
 inline void style_forward(const Style& s, i64 stream) {
@@ -41,7 +43,9 @@ inline void style_forward(const Style& s, i64 stream) {
 }
 
 inline void style_backward(const Style& s, i64 stream) {
-  with_storage(s.dtype, [&](auto type) { launch(style::gradient<decltype(type)>, style_row_blocks(s), style::THREADS, stream, s); });
+  with_storage(s.dtype, [&](auto type) {
+    launch(style::gradient<decltype(type)>, style_row_blocks(s), style::THREADS, stream, s);
+  });
 }
 
 }  // namespace fas::cuda

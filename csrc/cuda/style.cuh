@@ -18,7 +18,7 @@ template <class Body> __device__ __forceinline__ void for_rows(const Style& s, B
   }
 }
 
-template <class S> __global__ void __launch_bounds__(THREADS) basis(Style s) {
+template <class S> __global__ void __launch_bounds__(THREADS, 2) basis(Style s) {
   for_rows(s, [&](i64 sample, i64 row, i64 offset) {
     const S* own = static_cast<const S*>(s.tokens) + s.row_offset(sample, row);
     const S* base = static_cast<const S*>(s.tokens) + s.row_offset(sample, row % s.length);
@@ -39,7 +39,7 @@ __device__ __forceinline__ float block_sum(float value) {
 }
 
 // Gram matrices to coefficients of type S, and this block's share of the loss.
-template <class S> __global__ void __launch_bounds__(THREADS) coefficients(Style s) {
+template <class S> __global__ void __launch_bounds__(THREADS, 2) coefficients(Style s) {
   const i64 size = s.token_space ? s.length : s.channels, side = s.side();
   const float scale = float(s.gram_scale());
   // Rounded by itself: fused into a subtraction, it would leave a residue between equal domains.
@@ -58,7 +58,8 @@ template <class S> __global__ void __launch_bounds__(THREADS) coefficients(Style
       } else {
         const i64 domain = s.samples * side * side;
         loss += channel_coefficients<float>(
-            s.domains, [&](i64 d) { return get(at + d * domain); }, [&](i64 d, float value) { put(at + d * domain, value); });
+            s.domains, [&](i64 d) { return get(at + d * domain); },
+            [&](i64 d, float value) { put(at + d * domain, value); });
       }
     }
   }
@@ -70,7 +71,7 @@ __host__ __device__ __forceinline__ i64 coefficient_blocks(const Style& s) {
   return lesser<i64>(s.samples * (s.token_space ? s.length : s.channels), GROUPS);
 }
 
-static __global__ void __launch_bounds__(THREADS) total(Style s) {
+static __global__ void __launch_bounds__(THREADS, 2) total(Style s) {
   float loss = 0;
   for (i64 i = threadIdx.x; i < coefficient_blocks(s); i += THREADS) loss += s.partials[i];
   loss = block_sum(loss);
@@ -78,7 +79,7 @@ static __global__ void __launch_bounds__(THREADS) total(Style s) {
 }
 
 // Weights the product by the loss's gradient, and stores it in the tokens' order and type.
-template <class S> __global__ void __launch_bounds__(THREADS) gradient(Style s) {
+template <class S> __global__ void __launch_bounds__(THREADS, 2) gradient(Style s) {
   const float scale = float(*static_cast<const float*>(s.loss) * s.gradient_scale());
   for_rows(s, [&](i64 sample, i64 row, i64 offset) {
     S* to = static_cast<S*>(s.grad_tokens) + s.row_offset(sample, row);

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import re
 import unicodedata
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -58,6 +59,11 @@ def _split(text: str) -> str:
     return SPLITS[text.lower()]
 
 
+def _name(text: str) -> str:
+    """One form for accents, and for whole numbers that a data frame wrote as 12.0."""
+    return unicodedata.normalize("NFC", re.sub(r"^(\d+)\.0$", r"\1", text))
+
+
 def locate(text: str, root: str) -> str:
     """An absolute path, from one that may have Windows separators or another system's form of accents."""
     path = os.path.abspath(os.path.join(root, os.path.expanduser(text.replace("\\", "/"))))  # noqa: PTH100, PTH111, PTH118
@@ -78,7 +84,7 @@ def read_manifest(path: Path, root: Path | None = None, bonafide_label: int | No
     columns["label"] = table.labels(bonafide_label)
     columns["split"] = table.translate("split", _split)
     for name in ("domain", "video", "subject", "attack_type", "instrument"):
-        columns[name] = table.translate(name, lambda text: unicodedata.normalize("NFC", text))
+        columns[name] = table.translate(name, _name)
     columns["attack_type"] = table.attack_types(columns["attack_type"])
     samples = list(map(Sample, *columns.values()))
     if (row := _first_conflict(samples)) is not None:

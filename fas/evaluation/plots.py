@@ -30,7 +30,7 @@ def losses(lines: list[dict[str, Any]], kept_step: int) -> Figure:
             axes.plot(*zip(*points, strict=True), style, label=key.replace("_", " "), linewidth=1, markersize=3)
     axes.axvline(kept_step, color="grey", linestyle=":", label="kept checkpoint")
     axes.set_yscale("log")
-    axes.legend(frameon=False)
+    figure.legend(frameon=False, loc="outside lower center", ncols=2)
     return figure
 
 
@@ -69,7 +69,7 @@ def distributions(scores: Scores, threshold: float) -> Figure:
             label=name,
         )
     axes.axvline(line, color="black", linestyle="--", label=f"threshold {threshold:.3g}")
-    axes.legend(frameon=False)
+    figure.legend(frameon=False, loc="outside lower center", ncols=3)
     return figure
 
 
@@ -94,11 +94,13 @@ def attention(columns: Sequence[tuple[str, np.ndarray, Image.Image | None]]) -> 
     for (title, maps, face), pair in zip(columns, grid.T, strict=True):
         pair[0].set_title(title, fontsize=10)
         for axes, weights in zip(pair, maps, strict=True):
+            top = np.quantile(weights, 0.95)  # ViTs park much of their attention on a few empty patches
             if face:
                 axes.imshow(face, extent=(0, 1, 0, 1))
             axes.imshow(
                 weights,
                 cmap="turbo",
+                vmax=top,
                 alpha=0.45 if face else 1,
                 extent=(0, 1, 0, 1),
                 interpolation="bilinear",

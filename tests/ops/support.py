@@ -18,12 +18,12 @@ def as_tuple(outputs):
     return tuple(o for o in outputs if o is not None) if isinstance(outputs, tuple) else (outputs,)
 
 
-def evaluate(function, inputs, upstream=None):
+def evaluate(function, inputs, upstream=None, seed=1):
     """The outputs, then the gradient of each input. `upstream` defaults to fixed noise, exact in every type."""
     inputs = [value.detach().requires_grad_() for value in inputs]
     outputs = as_tuple(function(*inputs))
     if upstream is None:
-        generator = torch.Generator().manual_seed(1)
+        generator = torch.Generator().manual_seed(seed)
         noise = [torch.randint(-63, 64, output.shape, generator=generator) * 2 + 1 for output in outputs]
         upstream = [(value / 64).to(output) for value, output in zip(noise, outputs, strict=True)]
     return [
@@ -36,14 +36,21 @@ def error(found, exact):
     return float((found.cpu().double() - exact).abs().max()) if exact.numel() else 0.0
 
 
-def assert_accurate(function, reference, inputs, allowance=0):
+def assert_accurate(function, reference, inputs, allowance=0, draws=1):
     """At most twice the error of PyTorch's own operations in the same type, plus a few units of rounding.
 
-    `allowance` is a relative error that passes in any case.
+    `allowance` is a relative error that passes in any case. Errors are the worst over `draws` upstream gradients:
+    a few numbers that are each a long sum say too little about PyTorch's own error.
     """
-    ours = evaluate(function, inputs)
-    exact = evaluate(reference, [value.cpu().double() for value in inputs])
-    plain = evaluate(reference, [value.to(inputs[0].dtype) for value in inputs])
+
+    def results(of, values):
+        return [
+            torch.stack(each) for each in zip(*(evaluate(of, values, seed=1 + n) for n in range(draws)), strict=True)
+        ]
+
+    ours = results(function, inputs)
+    exact = results(reference, [value.cpu().double() for value in inputs])
+    plain = results(reference, [value.to(inputs[0].dtype) for value in inputs])
     for i, (found, expected, theirs) in enumerate(zip(ours, exact, plain, strict=True)):
         assert found.shape == expected.shape
         size, limits = error(torch.zeros(()), expected), torch.finfo(found.dtype)

@@ -1,11 +1,10 @@
 """The operations of a frozen block: the junction, attention and the packed layers."""
 
+import random
 from functools import partial
 
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from fas.errors import FasError
 from fas.models.precision import has_int8
@@ -39,19 +38,12 @@ class TestJunction:
 
     def test_any_shape(self, use_backend, name):
         backend = use_backend(name)
-        widths = st.integers(1, 64)
-
-        @settings(max_examples=40 if backend.name == "cpp" else 6)
-        @given(st.integers(1, 4), st.integers(0, 3), st.integers(0, 30), st.integers(8, 150), widths, widths)
-        def holds(batch, prefix, patches, dim, up, down):
-            torch.manual_seed(0)
-            check(
-                call_junction,
-                backend,
-                junction_inputs(batch, torch.float32, max(1, prefix + patches), prefix, dim, up, down),
-            )
-
-        holds()
+        choose = random.Random(0)
+        for _ in range(40 if backend.name == "cpp" else 6):
+            limits = (1, 4), (0, 3), (0, 30), (8, 150), (1, 64), (1, 64)
+            batch, prefix, patches, *widths = (choose.randint(*each) for each in limits)
+            tokens = max(1, prefix + patches)
+            check(call_junction, backend, junction_inputs(batch, torch.float32, tokens, prefix, *widths))
 
     @pytest.mark.parametrize("used", range(4))
     def test_outputs_that_no_loss_reads(self, use_backend, name, used):

@@ -1,18 +1,17 @@
+import random
 from functools import partial
 
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from fas.errors import FasError
 from fas.ops import cdc_histogram, histogram
 from tests.ops.support import DTYPES, LAYOUTS, assert_accurate, evaluate, histogram_inputs
 
 
-def check(backend, inputs, theta=0.7):
+def check(backend, inputs, theta=0.7, draws=1):
     ours = partial(cdc_histogram, theta=theta, kernels=backend.name)
-    assert_accurate(ours, partial(histogram.reference, theta=theta), inputs)
+    assert_accurate(ours, partial(histogram.reference, theta=theta), inputs, draws=draws)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -45,15 +44,12 @@ def test_a_gpu_program_that_takes_several_tiles(name, use_backend, monkeypatch):
 
 
 def test_any_shape_type_and_layout(every_backend):
-    sizes = st.integers(1, 3), st.integers(1, 18), st.integers(1, 18), st.integers(1, 20), st.integers(1, 4)
-
-    @settings(max_examples=60 if every_backend.name == "cpp" else 6)
-    @given(st.tuples(*sizes), st.sampled_from(DTYPES), st.sampled_from(LAYOUTS), st.sampled_from([0, 0.7, 1.0]))
-    def holds(shape, dtype, layout, theta):
-        torch.manual_seed(0)
-        check(every_backend, [layout(t) for t in histogram_inputs(*shape, dtype, every_backend.device)], theta)
-
-    holds()
+    choose = random.Random(0)
+    for _ in range(60 if every_backend.name == "cpp" else 6):
+        shape = [choose.randint(1, most) for most in (3, 18, 18, 20, 4)]
+        inputs = histogram_inputs(*shape, choose.choice(DTYPES), every_backend.device)
+        strided = list(map(choose.choice(LAYOUTS), inputs))
+        check(every_backend, strided, choose.choice([0, 0.7, 1.0]), draws=1 if every_backend.emulated else 4)
 
 
 @pytest.mark.parametrize("shape", [(2, 4, 5, 3, 2), (1, 3, 3, 8, 1)])

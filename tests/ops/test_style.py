@@ -1,9 +1,8 @@
+import random
 from functools import partial
 
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from fas.errors import FasError
 from fas.ops import style, style_loss
@@ -49,19 +48,11 @@ def test_triton_tiles_cover_the_triangle(use_backend, channels):
 
 
 def test_any_shape_type_and_layout(every_backend):
-    shapes = st.tuples(st.integers(2, 5), st.integers(1, 3), st.integers(1, 40), st.integers(1, 140))
-
-    @settings(max_examples=60 if every_backend.name == "cpp" else 6)
-    @given(
-        shapes,
-        st.sampled_from(DTYPES),
-        st.sampled_from([layout for layout in LAYOUTS if layout is not expanded]),
-    )
-    def holds(shape, dtype, layout):
-        torch.manual_seed(0)
-        check(every_backend, layout(torch.randn(shape).to(every_backend.device, dtype)))
-
-    holds()
+    choose = random.Random(0)
+    for _ in range(60 if every_backend.name == "cpp" else 6):
+        shape = [choose.randint(*limits) for limits in ((2, 5), (1, 3), (1, choose.choice([4, 40])), (1, 140))]
+        layout = choose.choice([layout for layout in LAYOUTS if layout is not expanded])
+        check(every_backend, layout(torch.randn(shape).to(every_backend.device, choose.choice(DTYPES))))
 
 
 def test_nearly_equal_domains_do_not_cancel_in_token_space():

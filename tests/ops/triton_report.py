@@ -58,7 +58,9 @@ def compile_launch(kernel, arguments, constants, capability):
         if torch.is_tensor(value) or (plain and value % 16 == 0):
             attributes[(parameter.num,)] = [["tt.divisibility", 16]]
     source = ASTSource(kernel, signature, constants, attributes)
-    compiled = triton.compile(source, target=GPUTarget("cuda", capability, 32), options=options)
+    compiled = triton.compile(
+        source, target=GPUTarget("cuda", capability, 32), options=options | {"maxnreg": common.MAX_REGISTERS}
+    )
     with tempfile.TemporaryDirectory() as folder:
         cubin = Path(folder, "kernel.cubin")
         cubin.write_bytes(compiled.asm["cubin"])
