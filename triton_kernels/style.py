@@ -80,11 +80,12 @@ def style_deviations(
         matrix += samples
         mean += (_gram(tokens, matrix, rows, columns, N, C) - mean) / (domain + 1)
     exists = (rows < C)[:, None] & (columns < C)[None, :]
+    down, across = tl.arange(0, BLOCK)[:, None], tl.arange(0, BLOCK)[None, :]  # only a tile's start needs 64 bits
     for _ in range(D):
         deviation = (_gram(tokens, sample, rows, columns, N, C) - mean) * gram_scale
-        store(deviations + (sample * C + rows[:, None]) * C + columns[None, :], deviation, exists)
+        store(deviations + ((sample * C + top) * C + left) + (down * C + across), deviation, exists)
         if top != left:
-            store(deviations + (sample * C + columns[None, :]) * C + rows[:, None], deviation, exists)
+            store(deviations + ((sample * C + left) * C + top) + (across * C + down), deviation, exists)
         sample += samples
 
 
