@@ -107,7 +107,11 @@ def _check(
 ) -> None:
     batch, tokens, dim = residual.shape
     up_width, down_width = update.up.weight.shape[1] if update.up else 0, down.weight.shape[0] if down else 0
-    if max(up_width, down_width) > MAX_WIDTH or not 0 <= prefix <= tokens or bool(update.up) != bool(update.hidden):
+    if (
+        max(up_width, down_width) > MAX_WIDTH
+        or not 0 <= prefix <= tokens
+        or (update.up is None) != (update.hidden is None)
+    ):
         raise FasError(f"junction: an adapter must be whole, and at most {MAX_WIDTH} wide")
     wide = native.sum_dtype(dtype)
     expected = [
@@ -176,7 +180,7 @@ def _new_gradients(unit: Tensor, inverse: Tensor, *inputs: Any) -> tuple[Tensor,
     new = inverse.new_empty
     return (
         new(unit.shape), unit.new_empty(unit.shape if has_branch else (0,)), new((batch, prefix, up)),
-        new((batch, tokens - prefix, up)), new((up + down + (up_weight is not None)) * dim + down),
+        new((batch, tokens - prefix, up)), new((down if up_weight is None else up + 1 + down) * dim + down),
     )  # fmt: skip
 
 
