@@ -73,7 +73,7 @@ def _part(joined: Joined, images: int, tokens: int | None = None) -> Joined:
     return Joined(total[:images, :tokens], normed[:images, :tokens], hidden)
 
 
-@dataclass(frozen=True)
+@dataclass
 class FusedBlocks:
     kernels: str
     dtype: torch.dtype
