@@ -188,7 +188,7 @@ def report(
         device: cpu, cuda, cuda:1 and so on.
         weights: A local file of the backbone's weights, instead of a download.
     """
-    from fas.evaluation.report import write_report
+    from fas.report.page import write_report
     from fas.training.processes import choose_device
 
     if not run.is_dir():

@@ -24,7 +24,7 @@ def demo(out: Path = Path("fas-demo"), steps: int = 80, kernels: Kernels = "auto
     from fas.data.manifest import read_manifest
     from fas.data.prepare import prepare
     from fas.data.simulate import write_simulated_data
-    from fas.evaluation.report import write_report
+    from fas.report.page import write_report
     from fas.settings import CropSettings
     from fas.training.loop import train
     from fas.training.processes import choose_device

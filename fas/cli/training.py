@@ -59,8 +59,8 @@ def protocol(
     """
     from fas.data.dataset import open_dataset
     from fas.errors import require_choice
-    from fas.evaluation.experiment import run_protocol
     from fas.evaluation.protocols import PROTOCOLS
+    from fas.training.experiment import run_protocol
 
     require_choice("protocol", name, PROTOCOLS)
     if results := run_protocol(name, open_dataset(manifests, reading), settings, out, seeds, extra):

@@ -1,4 +1,4 @@
-"""Scores, metrics, protocols and reports. Importing this package, or its metrics, does not import torch."""
+"""Scores, metrics and protocols. Importing this package, or its metrics, does not import torch."""
 
 from fas.evaluation.metrics import Metrics, calibrate, eer_threshold, intervals, measure
 from fas.evaluation.scores import Scores, read_scores, write_scores
