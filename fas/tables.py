@@ -4,7 +4,7 @@ import csv
 import io
 import itertools
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -68,8 +68,11 @@ def _names(cells: list[str]) -> list[str]:
     return [name if ALIASES.get(name, name) in names else ALIASES[name] for name in names]
 
 
-def read_table(path: Path, *layouts: Sequence[str]) -> Table:
-    """Reads from the first line that names all the columns of one of `layouts`. Empty rows are passed over."""
+def read_table(path: Path, *layouts: Sequence[str], is_row: Callable[[list[str]], bool] | None = None) -> Table:
+    """Reads from the first line that names all the columns of one of `layouts`. Empty rows are passed over.
+
+    With `is_row`, which tells a row from a title, the header is optional, and stands for the first layout.
+    """
     if path.is_file() and path.stat().st_size > MAX_BYTES:
         raise FasError(f"{path} is larger than the limit of {MAX_BYTES >> 30} GiB")
     text = read_text(path)
@@ -78,13 +81,16 @@ def read_table(path: Path, *layouts: Sequence[str]) -> Table:
     stream = io.StringIO(text)
     for number, line in enumerate(itertools.islice(stream, HEADER_LINES), 1):
         for separator in SEPARATORS:
-            names = _names(next(csv.reader([line[:10_000]], delimiter=separator, skipinitialspace=True), []))
+            cells = next(csv.reader([line[:10_000]], delimiter=separator, skipinitialspace=True), [])
+            names = _names(cells)
             if any(set(layout) <= set(names) for layout in layouts):
                 return _read_rows(path, stream, names, separator, number)
-    raise FasError(f"{path} has no header line with the columns {' and '.join(layouts[0])}")
+            if is_row and len(cells) >= len(layouts[0]) and is_row([cell.strip() for cell in cells]):
+                return _read_rows(path, itertools.chain([line], stream), list(layouts[0]), separator, number - 1)
+    raise FasError(f"{path} has no {'row' if is_row else 'header line'} with the columns {' and '.join(layouts[0])}")
 
 
-def _read_rows(path: Path, stream: io.StringIO, names: list[str], separator: str, header_line: int) -> Table:
+def _read_rows(path: Path, stream: Iterable[str], names: list[str], separator: str, header_line: int) -> Table:
     if repeated := [name for name in names if name and names.count(name) > 1]:
         raise FasError(f"{path}, line {header_line}: two columns are named {repeated[0]!r}")
     reader = csv.reader(stream, delimiter=separator, skipinitialspace=True)
@@ -96,7 +102,7 @@ def _read_rows(path: Path, stream: io.StringIO, names: list[str], separator: str
             if len(row) != width:
                 if "".join(row[width:]).strip():
                     raise csv.Error(
-                        f"{len(row)} cells under a header of {width}. Put quotes around a cell that holds {separator!r}"
+                        f"{len(row)} cells in {width} columns. Put quotes around a cell that holds {separator!r}"
                     )
                 row = (row + [""] * width)[:width]
             cells += row  # one flat list: a million row lists would keep the garbage collector busy

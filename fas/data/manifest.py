@@ -11,7 +11,7 @@ from typing import Any
 
 from fas.errors import FasError
 from fas.labels import NAMES
-from fas.tables import read_table
+from fas.tables import Table, read_table
 
 Person = tuple[str, ...]
 
@@ -73,14 +73,18 @@ def locate(text: str, root: str) -> str:
     return next((form for form in forms if Path(form).exists()), path)
 
 
+def located(table: Table, root: Path | None) -> list[str]:
+    """The table's paths, which are absolute, or relative to `root` or else to the table's folder."""
+    folder, paths = str((root or table.path.parent).resolve()), table.column("path")
+    if "" in paths:
+        raise table.error(paths.index(""), "the path is empty")
+    return [locate(text, folder) for text in paths]
+
+
 def read_manifest(path: Path, root: Path | None = None, bonafide_label: int | None = None) -> list[Sample]:
-    """Paths are absolute, or relative to `root`, which is by default the manifest's folder."""
     table = read_table(path, ("path", "label"))
-    folder = str((root or path.parent).resolve())
     columns: dict[str, list[Any]] = {name: table.column(name) for name in FIELDS}
-    if "" in columns["path"]:
-        raise table.error(columns["path"].index(""), "the path is empty")
-    columns["path"] = [locate(text, folder) for text in columns["path"]]
+    columns["path"] = located(table, root)
     columns["label"] = table.labels(bonafide_label)
     columns["split"] = table.translate("split", _split)
     for name in ("domain", "video", "subject", "attack_type", "instrument"):

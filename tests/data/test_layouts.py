@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from fas.data.layouts import LAYOUTS
+from fas.data.layouts import LAYOUTS, LISTS
 from fas.data.manifest import read_manifest
 from tests.data import trees
 from tests.support import fas_command, portrait, refused, write_clip
@@ -147,6 +147,24 @@ def test_s_adapter_csv(prepared, tmp_path):
     assert "line 1" in refused("prepare", source, "--layout", "s-adapter-csv", "--out", tmp_path / "bad")
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "v/1.png;0\nw/1.png;2\n",
+        "v/1.png\t0.0\nw/1.png\t2.0\n",
+        "v/1.png,0,\nw/1.png,2,\n",
+        "My frames,\n\nv/1.png,0\nw/1.png,2\n",
+        "Label,Path\n0,v/1.png\n2,w/1.png\n",
+    ],
+)
+def test_an_s_adapter_csv_as_people_save_it(tmp_path, text):
+    trees.text(source := tmp_path / "list.csv", text)
+    assert [(s.path, s.label, s.attack_type) for s in LISTS["s-adapter-csv"](source, None)] == [
+        (f"{tmp_path}/v/1.png", 0, ""),
+        (f"{tmp_path}/w/1.png", 1, "replay"),
+    ]
+
+
 def test_flip_lists_find_frame1(prepared, tmp_path):
     for name in ("train/real/1_1_frame0", "train/real/1_1_frame1", "test/fake/4_4_frame0"):
         trees.still(tmp_path / f"frames/casia/{name}.png", False)
@@ -167,6 +185,8 @@ def test_ssdg_json_calls_bona_fide_1(prepared, tmp_path):
         trees.still(tmp_path / row["photo_path"], False)
     trees.text(source := tmp_path / "msu/all_label.json", json.dumps(rows))
     assert [(s.label, s.domain) for s in prepared("ssdg-json", source=source)[0]] == [(0, "msu-mfsd"), (1, "msu-mfsd")]
+    trees.text(source, json.dumps([rows[0] | {"photo_label": "1"}, rows[1] | {"photo_label": None}]))
+    assert "entry 2" in refused("prepare", source, "--layout", "ssdg-json", "--out", tmp_path / "bad")
 
 
 def test_class_folders(prepared, tmp_path):

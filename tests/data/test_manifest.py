@@ -50,7 +50,7 @@ def test_a_file_as_people_save_it(tmp_path, text):
         ("path,label\na,1\n", "line 2: the label '1' is a number.*--bonafide-label"),
         ("path,label\na,live\n\nb,maybe\n", "line 4: the label 'maybe'"),
         ("path,label\n,live\n", "line 2: the path is empty"),
-        ("path,label\na,b.png,live\n", "line 2: 3 cells under a header of 2"),
+        ("path,label\na,b.png,live\n", "line 2: 3 cells in 2 columns"),
         ("path,label,label\na,live,live\n", "two columns are named 'label'"),
         ("a.png,live\n", "no header line with the columns path and label"),
         ("path,label\n", "no rows"),

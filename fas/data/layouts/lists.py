@@ -1,17 +1,17 @@
 """The list files of other projects, and folders named for the classes. Each has its own polarity."""
 
-import csv
 import json
 import re
 from pathlib import Path
 
 from fas.data.folders import media_files
-from fas.data.images import is_video
-from fas.data.manifest import SPLITS, Sample, listing, locate
+from fas.data.images import is_media, is_video
+from fas.data.manifest import SPLITS, Sample, listing, locate, located
 from fas.errors import FasError
 from fas.files import read_text
 from fas.labels import ATTACK, ATTACK_TYPES, BONAFIDE, word_label
 from fas.progress import log
+from fas.tables import read_table
 
 DOMAINS = {"casia": "casia-fasd", "msu": "msu-mfsd", "oulu": "oulu-npu", "replay": "replay-attack"}
 DOMAINS |= {"celeb": "celeba-spoof", "surf": "casia-surf"}
@@ -49,20 +49,20 @@ def class_folders(source: Path, root: Path | None) -> list[Sample]:
     return samples
 
 
+def _numbered_type(text: str) -> str:
+    if not re.fullmatch(r"[0-3](\.0*)?", text):
+        raise ValueError(f"the label {text!r} is none of 0 (bona fide), 1 (print), 2 (replay) and 3 (mask)")
+    return ("", "print", "replay", "mask")[int(text[0])]
+
+
 def s_adapter_csv(source: Path, root: Path | None) -> list[Sample]:
-    """`path,label` with no header: 0 is bona fide, and 1 to 3 are print, replay and mask."""
-    kinds, samples = {"0": "", "1": "print", "2": "replay", "3": "mask"}, []
-    for number, row in enumerate(csv.reader(read_text(source).splitlines()), 1):
-        if not "".join(row).strip():
-            continue
-        if len(row) != 2 or (kind := kinds.get(row[1].strip())) is None:
-            raise FasError(f"{source}, line {number}: expected a path and a label from 0 to 3, not {','.join(row)!r}")
-        path = Path(locate(row[0].strip(), str(root or source.parent)))
-        boxes = path.with_name(f"{path.stem}_bbox_mtccnn.txt")
-        box = str(boxes) if boxes.exists() else ""
-        samples.append(
-            Sample(str(path), ATTACK if kind else BONAFIDE, video=str(path.parent), attack_type=kind, box=box)
-        )
+    """`path,label`, as a rule with no header. A frame's folder is its video."""
+    table = read_table(source, ("path", "label"), is_row=lambda cells: is_media(cells[0]) or cells[1].isdigit())
+    samples, kinds = [], table.translate("label", _numbered_type)
+    for path, kind in zip(located(table, root), kinds, strict=True):
+        boxes = f"{path.rpartition('.')[0]}_bbox_mtccnn.txt"
+        box, video = boxes if Path(boxes).exists() else "", path.rpartition("/")[0]
+        samples.append(Sample(path, ATTACK if kind else BONAFIDE, video=video, attack_type=kind, box=box))
     return samples
 
 
@@ -94,18 +94,19 @@ def flip_txt(source: Path, root: Path | None) -> list[Sample]:
 
 def ssdg_json(source: Path, root: Path | None) -> list[Sample]:
     """An array of `photo_path` and `photo_label`, where 1 is bona fide. A frame's folder is its video."""
-    name = source.resolve().parent.name
+    name, samples = source.resolve().parent.name, []
     try:
-        rows = [
-            (row["photo_path"], {1: BONAFIDE, 0: ATTACK}[row["photo_label"]]) for row in json.loads(read_text(source))
-        ]
-        paths = [locate(path, str(root or source.parent)) for path, _ in rows]
-    except (json.JSONDecodeError, KeyError, TypeError, AttributeError) as error:
-        raise FasError(f"{source} is not an array of photo_path and photo_label (0 or 1): {error!r}") from error
-    return [
-        Sample(path, label, DOMAINS.get(name, name), str(Path(path).parent), box="whole")
-        for path, (_, label) in zip(paths, rows, strict=True)
-    ]
+        rows = json.loads(read_text(source))
+    except json.JSONDecodeError as error:
+        raise FasError(f"{source} is not JSON: {error}") from error
+    for number, row in enumerate(rows if isinstance(rows, list) else [rows], 1):
+        match row:
+            case {"photo_path": str(text), "photo_label": 0 | 1 | "0" | "1" as live}:
+                path, label = locate(text, str(root or source.parent)), BONAFIDE if int(live) else ATTACK
+                samples.append(Sample(path, label, DOMAINS.get(name, name), path.rpartition("/")[0], box="whole"))
+            case _:
+                raise FasError(f"{source}, entry {number}: no photo_path with a photo_label of 0 or 1 in {row!r:.200}")
+    return samples
 
 
 LISTS = {
