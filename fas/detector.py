@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from PIL import Image, ImageDraw
 
+from fas.data.camera import newest_frames
 from fas.data.faces import Box, cut, find_faces
 from fas.data.images import as_rgb, is_video, model_input, read_image
 from fas.data.video import all_frames, spaced_frames
@@ -101,11 +102,11 @@ class Detector:
             yield from (results[i] for i in range(len(chunk)))
 
     def watch(self, camera: str = "/dev/video0") -> Iterator[Prediction]:
-        """A prediction for each frame of a Video4Linux camera, for as long as the caller reads them."""
-        return (self.predict(image) for _, image in all_frames(camera, camera=True))
+        """A prediction for a Video4Linux camera's newest frame, each time that the caller asks for one."""
+        return (self.predict(image) for image in newest_frames(camera))
 
     def annotate(self, image: Image.Image, prediction: Prediction) -> Image.Image:
-        image, size = image.copy(), max(12, min(image.size) // 30)
+        image, size = as_rgb(image).copy(), max(12, min(image.size) // 30)
         draw = ImageDraw.Draw(image)
         for face in prediction.faces:
             verdict, colour = ("attack", "red") if face.score >= self.threshold else ("bonafide", "lime")

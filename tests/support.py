@@ -7,6 +7,7 @@ import json
 import subprocess
 import sys
 from dataclasses import dataclass
+from fractions import Fraction
 
 import numpy as np
 import torch
@@ -83,8 +84,8 @@ def portrait():
     return image
 
 
-def write_clip(path, images, rotation=0, codec=None, **options):
-    """`rotation` is the tag: how far counterclockwise a player must turn the stored frames."""
+def write_clip(path, images, rotation=0, codec=None, mirrored=False, pixel_shape=1, **options):
+    """`rotation` is the tag: how far counterclockwise a player must turn the stored frames, before it mirrors them."""
     import av
 
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -92,8 +93,9 @@ def write_clip(path, images, rotation=0, codec=None, **options):
         codec = codec or ("mpeg4" if path.suffix == ".avi" else "libx264")
         stream = container.add_stream(codec, 25, options={"crf": "10", **options})
         stream.width, stream.height = images[0].size
-        if rotation:
-            stream.set_display_rotation(rotation)
+        stream.codec_context.sample_aspect_ratio = Fraction(pixel_shape)
+        if rotation or mirrored:
+            stream.set_display_rotation(rotation, hflip=mirrored)
         for image in images:
             container.mux(stream.encode(av.VideoFrame.from_image(image)))
         container.mux(stream.encode())

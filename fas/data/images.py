@@ -1,5 +1,6 @@
 """Any still image as the upright 8-bit RGB picture that a viewer shows."""
 
+import struct
 from pathlib import Path
 
 import numpy as np
@@ -24,10 +25,17 @@ def is_media(path: str | Path) -> bool:
     return str(path).lower().endswith(IMAGE_SUFFIXES + UNREADABLE_SUFFIXES + VIDEO_SUFFIXES)
 
 
+def _turn(image: Image.Image) -> Image.Transpose | None:
+    """Like a viewer, and unlike ImageOps.exif_transpose, this does not give up a picture for a malformed tag."""
+    try:
+        return _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except (OSError, SyntaxError, ValueError, struct.error):
+        return None
+
+
 def as_rgb(image: Image.Image) -> Image.Image:
     image.load()
-    # Not ImageOps.exif_transpose, which also rewrites the other tags and fails on a malformed one.
-    if (turn := _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))) is not None:
+    if (turn := _turn(image)) is not None:
         image = image.transpose(turn)
         image.info = {name: value for name, value in image.info.items() if name == "transparency"}  # turned once
     if image.mode == "F":
@@ -42,7 +50,7 @@ def read_image(path: str | Path) -> Image.Image:
     try:
         with Image.open(path) as image:
             return as_rgb(image)
-    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
+    except (OSError, SyntaxError, ValueError, struct.error, Image.DecompressionBombError) as error:
         reason = "it is not an image in a known format" if isinstance(error, Image.UnidentifiedImageError) else error
         raise FasError(f"cannot read {path}: {getattr(error, 'strerror', None) or reason}") from error
 

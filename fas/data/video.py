@@ -1,14 +1,16 @@
-"""Frames of videos and cameras, upright. A frame's number is its place in decoding order from the start."""
+"""Frames of videos and cameras, as a player shows them. A frame's number is its place in decoding order."""
 
+import itertools
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from fractions import Fraction
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageOps
 
 from fas.errors import FasError, requiring_extra
 
@@ -43,39 +45,52 @@ def _opened(source: str, camera: bool = False) -> Iterator[tuple[Any, Any]]:
             if not container.streams.video or container.streams.video[0].codec_context is None:
                 raise FasError(f"cannot read {source}: it has no video stream that FFmpeg decodes")
             stream = container.streams.video[0]
-            _require_within_limits(source, stream.width * stream.height, stream.frames)
+            _require_within_limits(
+                source, round(stream.width * max(1, _pixel_shape(stream))) * stream.height, stream.frames
+            )
             yield container, stream
     except av.FFmpegError as error:
         raise FasError(f"cannot read {source}: {error.strerror}") from error
 
 
-def _decoded(source: str, threads: int, camera: bool = False) -> Iterator[Any]:
-    """Every frame that decodes. A damaged or cut-off packet costs only its own frames."""
+def _whole_packets(container: Any, stream: Any) -> Iterator[Any]:
+    """A camera's spoiled buffer comes as an empty packet, which a decoder would take for the end."""
+    return (packet for packet in container.demux(stream) if packet.size and not packet.is_corrupt)
+
+
+def _decoded(source: str, threads: int, camera: bool = False) -> Iterator[Callable[[], Image.Image]]:
+    """A maker of the picture, for every frame that decodes. A damaged packet is passed over."""
     import av
 
     with _opened(source, camera) as (container, stream):
         stream.thread_type, stream.thread_count = "AUTO", threads
-        for packet in container.demux(stream):
-            try:
-                yield from packet.decode()
-            except av.InvalidDataError:
-                continue
+        for packet in itertools.chain(_whole_packets(container, stream), [None]):
+            with suppress(av.InvalidDataError):
+                yield from (partial(_as_shown, frame, _pixel_shape(stream)) for frame in stream.decode(packet))
 
 
-def _upright(frame: Any) -> Image.Image:
-    """PyAV never rotates, and reports the container's tag as degrees counterclockwise."""
+def _pixel_shape(stream: Any) -> Fraction | int:
+    return stream.sample_aspect_ratio or 1
+
+
+def _as_shown(frame: Any, pixel_shape: Fraction | int) -> Image.Image:
+    """PyAV applies no tag. It gives the rotation counterclockwise, as it is once any mirroring is undone."""
     from av.video.reformatter import VideoReformatter
 
     # Not the frame's own: that one is shared and threaded, and would wait forever in a forked worker.
-    image = Image.fromarray(VideoReformatter().reformat(frame, format="rgb24", threads=1).to_ndarray())
-    return image.rotate(round(frame.rotation / 90) * 90, expand=True) if frame.rotation else image
+    pixels = VideoReformatter().reformat(frame, round(frame.width * pixel_shape), format="rgb24", threads=1)
+    image = Image.fromarray(pixels.to_ndarray())
+    if (matrix := frame.side_data.get("DISPLAYMATRIX")) is None:
+        return image
+    a, b, _, c, d = np.frombuffer(matrix, np.int32)[:5].tolist()
+    image = ImageOps.flip(image) if a * d < b * c else image
+    return image.rotate(round(frame.rotation / 90) * 90, expand=True)
 
 
 def all_frames(source: str, camera: bool = False) -> Frames:
     if source.lower().endswith(".hdf5"):
-        yield from _hdf5_frames(source, MAX_FRAMES)
-        return
-    yield from enumerate(map(_upright, _decoded(source, 1 if camera else 0, camera)))
+        return _hdf5_frames(source, MAX_FRAMES)
+    return enumerate(picture() for picture in _decoded(source, 1 if camera else 0, camera))
 
 
 def spaced_frames(source: str, count: int, threads: int = 0) -> Iterator[tuple[int, Image.Image] | None]:
@@ -88,13 +103,13 @@ def spaced_frames(source: str, count: int, threads: int = 0) -> Iterator[tuple[i
         yield from _hdf5_frames(source, count)
         return
     with _opened(source) as (container, stream):
-        total = sum(1 for packet in container.demux(stream) if packet.size and not packet.is_discard)
+        total = sum(not packet.is_discard for packet in _whole_packets(container, stream))
     _require_within_limits(source, 0, total)  # not every header states a length
     for _ in range(2):
         wanted, decoded = set(evenly_spaced(total, count)), 0
-        for decoded, frame in enumerate(_decoded(source, threads), 1):
+        for decoded, picture in enumerate(_decoded(source, threads), 1):
             if decoded - 1 in wanted:
-                yield decoded - 1, _upright(frame)
+                yield decoded - 1, picture()
         if not decoded:
             raise FasError(f"cannot read {source}: no frame decodes")
         if decoded == total:

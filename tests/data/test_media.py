@@ -1,5 +1,8 @@
+import contextlib
 import struct
+import threading
 import zlib
+from types import SimpleNamespace
 
 import av
 import numpy as np
@@ -7,7 +10,7 @@ import pytest
 from PIL import Image
 
 from fas import FasError
-from fas.data import video
+from fas.data import camera, video
 from fas.data.faces import find_faces, given_box
 from fas.data.images import read_image
 from fas.settings import CropSettings
@@ -66,6 +69,12 @@ def test_every_mode_reads_like_plain_rgb(tmp_path, mode, suffix):
     assert gap(read_image(tmp_path / f"a.{suffix}"), plain) == 0
 
 
+@pytest.mark.parametrize("exif", [b"Exif\0\0II*\0", b"Exif\0\0garbage!"])
+def test_a_damaged_exif_block_costs_no_picture(tmp_path, exif):
+    portrait().save(tmp_path / "a.png", exif=exif)
+    assert gap(read_image(tmp_path / "a.png"), portrait()) == 0
+
+
 def write_bomb(path):
     """A PNG whose header claims 60,000 pixels a side."""
     portrait().save(path)
@@ -115,6 +124,7 @@ def test_a_truncated_clip_is_counted_by_decoding(tmp_path):
     numbers, shown = kept(path, 4)
     assert 20 < decoded < 35
     assert numbers == shown == video.evenly_spaced(decoded, 4)
+    assert {sum(1 for _ in video._decoded(str(path), threads)) for threads in (1, 4)} == {decoded}
 
 
 def test_a_clip_trimmed_between_key_frames_is_counted_by_decoding(tmp_path):
@@ -136,6 +146,48 @@ def test_a_rotation_tag_is_applied_exactly_once(tmp_path, rotation):
     cv2 = pytest.importorskip("cv2")  # which turns frames by itself, as a player does
     assert gap(cv2.VideoCapture(str(path)).read()[1][..., ::-1], upright) < 6
     assert gap(next(video.all_frames(str(path)))[1], upright) < 6
+
+
+@pytest.mark.parametrize("rotation", [0, 90, 180, 270])
+def test_a_mirroring_tag_and_wide_pixels_are_applied(tmp_path, rotation):
+    shown = portrait().resize((96, 64))
+    stored = shown.transpose(T.FLIP_LEFT_RIGHT).rotate(-rotation, expand=True)
+    squeezed = stored.resize((stored.width // 2, stored.height))
+    path = write_clip(tmp_path / "a.mp4", [squeezed] * 2, rotation, mirrored=True, pixel_shape=2)
+    assert gap(next(video.all_frames(str(path)))[1], shown) < 8
+
+
+def test_a_slow_reader_gets_a_cameras_newest_frame(monkeypatch):
+    taken, filmed = threading.Event(), threading.Event()
+
+    def frames(*_, **__):
+        yield 0, "first"
+        taken.wait(30)
+        yield from enumerate(["stale", "staler", "newest"])
+        filmed.set()
+        raise FasError("unplugged")
+
+    monkeypatch.setattr(camera, "all_frames", frames)
+    feed = camera.newest_frames("/dev/video0")
+    assert next(feed) == "first"
+    taken.set()
+    assert filmed.wait(30)
+    assert next(feed) == "newest"
+    with pytest.raises(FasError, match="unplugged"):
+        next(feed)
+
+
+def test_an_empty_packet_does_not_end_the_stream(tmp_path, monkeypatch):
+    path, opened = str(write_clip(tmp_path / "a.avi", numbered(6))), video._opened
+
+    @contextlib.contextmanager
+    def spoiled(*arguments):
+        with opened(*arguments) as (container, stream):
+            packets = list(container.demux(stream))
+            yield SimpleNamespace(demux=lambda _: [*packets[:3], packets[-1], *packets[3:]]), stream
+
+    monkeypatch.setattr(video, "_opened", spoiled)
+    assert len(list(video.all_frames(path))) == 6
 
 
 def test_a_bad_or_oversized_video_is_named(tmp_path, monkeypatch):
