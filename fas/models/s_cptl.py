@@ -11,7 +11,7 @@ from fas.errors import FasError
 from fas.models.base import Model, StyleLayout, new_head
 from fas.models.clip_text import TextTower
 from fas.models.encoder import Encoder
-from fas.models.weights import explaining_absence, load_vit
+from fas.models.weights import explaining_absence, load_vit, pinned
 from fas.nn import add_adapters
 from fas.nn.adapter import Taps
 from fas.settings import METHODS, ModelSettings
@@ -48,7 +48,7 @@ def _clip_file(settings: ModelSettings) -> str | None:
     """One file holds both towers."""
     if not settings.pretrained:
         return None
-    if settings.backbone_name not in (name := METHODS["s-cptl"].backbone, name.partition(".")[0]):
+    if pinned(settings) != (name := METHODS["s-cptl"].backbone):
         raise FasError(f"S-CPTL needs CLIP's own image tower, {name}, not {settings.backbone_name}")
     with explaining_absence(name, CLIP_REPOSITORY, settings.weights):
         return settings.weights or hf_hub_download(CLIP_REPOSITORY, "open_clip_model.safetensors")

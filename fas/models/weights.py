@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from pickle import UnpicklingError
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from torch import nn
 
 from fas.errors import FasError, suggestion
 from fas.nn.injection import require_adaptable
-from fas.settings import ModelSettings
+from fas.settings import METHODS, ModelSettings
 
 
 @contextmanager
@@ -24,8 +25,8 @@ def explaining_absence(name: str, source: str | None, file: str | None) -> Itera
         raise FasError(f"the backbone weights {file} do not exist. Give their place with --weights")
     try:
         yield
-    except (OSError, RuntimeError, KeyError, SafetensorError) as error:
-        cause = str(error).strip().partition("\n")[0]
+    except (OSError, RuntimeError, KeyError, EOFError, UnpicklingError, SafetensorError) as error:
+        cause = str(error).strip().partition("\n")[0] or type(error).__name__
         if file:
             raise FasError(f"{file} does not hold weights for {name}: {cause}") from error
         raise FasError(
@@ -46,7 +47,7 @@ def load_vit(settings: ModelSettings, file: str | None = None, classes: int = 0)
         raise FasError(f"backbone {name!r}: {error}") from error
     require_adaptable(outline)
     if settings.image_size:
-        if settings.image_size % (patch := outline.patch_embed.patch_size[0]):
+        if settings.image_size % (patch := outline.patch_embed.feat_ratio()):
             raise FasError(f"image_size must be a multiple of {name}'s patch size, {patch}")
         options["img_size"] = settings.image_size
     if settings.depth:
@@ -64,8 +65,10 @@ def load_vit(settings: ModelSettings, file: str | None = None, classes: int = 0)
     return vit
 
 
-def pinned(name: str) -> str:
-    """The name with its weights' tag, since timm's default tag for an architecture can change."""
+def pinned(settings: ModelSettings) -> str:
+    """The backbone's name with its weights' tag, since timm's default tag for an architecture can change."""
+    name, usual = settings.backbone_name, METHODS[settings.method].backbone
+    name = usual if name == usual.partition(".")[0] else name
     config = timm.get_pretrained_cfg(name) if timm.is_model(name) else None
     return f"{config.architecture}.{config.tag}" if config and config.tag else name
 

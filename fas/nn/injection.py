@@ -21,6 +21,8 @@ def require_adaptable(vit: nn.Module) -> None:
         reason = "it has adapters already"
     elif odd := [block for block in vit.blocks if type(block) is not Block]:
         reason = f"its blocks are {type(odd[0]).__name__}, not the plain pre-norm Block"
+    elif not isinstance(vit.patch_embed.proj, nn.Conv2d):
+        reason = "its patches come from a convolutional network with no projection"
     elif not isinstance(vit.patch_drop, nn.Identity):
         reason = "patch dropout breaks up the map of patches"
     else:

@@ -43,8 +43,9 @@ GPU_STEPS_UNREAD = 10  # the host reads a GPU's losses only so often
 def train(settings: TrainSettings, task: Task, folder: Path) -> tuple[Checkpoint, Scores | None]:
     """Returns the chosen checkpoint, and its scores on the target."""
     device = choose_device(settings.device)
-    weights = settings.weights and str(Path(settings.weights).resolve())
-    settings = replace(settings, backbone=pinned(settings.backbone_name), weights=weights)
+    # A link is not followed: timm goes by the suffix, which the files behind the hub's cache lack.
+    weights = settings.weights and str(Path(settings.weights).absolute())
+    settings = replace(settings, backbone=pinned(settings), weights=weights)
     if settings.precision == "int8":
         raise FasError("precision 'int8' is for inference. Train with another, and pass it to evaluate or predict")
     with joining_team(device) as team, ExitStack() as stack:

@@ -147,6 +147,8 @@ def test_auto_picks_no_emulated_type(monkeypatch):
     ("settings", "message"),
     [
         ({"backbone": "vit_tiny_patch16_244"}, "Did you mean 'vit_tiny_patch16_224'"),
+        ({"backbone": "vitamin_small_224"}, "cannot be adapted"),
+        ({"backbone": "vit_tiny_r_s16_p8_224", "image_size": 200}, "multiple of .* 32"),
         ({"adaptor": {}}, "Did you mean 'adapter'"),
         ({"adapter": {"width": 65}}, "width must be between 1 and 64"),
         ({"prompts": {"tokens": 2}}, "prompts does not apply to method s-adapter"),
