@@ -28,7 +28,7 @@ PYTHON_INCLUDES = shlex.join(["-isystem", pybind11.get_include(), "-isystem", sy
 AVX512 = "-mfma -mavx512f -mavx512bw -mavx512dq -mavx512vl"
 INSTRUCTION_SETS = {"baseline": ""}
 if platform.machine() == "x86_64":
-    INSTRUCTION_SETS |= {"avx2": "-mavx2 -mfma", "avx512": AVX512, "avx512_bf16": f"{AVX512} -mavx512bf16"}
+    INSTRUCTION_SETS |= {"avx2": "-mavx2 -mfma", "avx512": AVX512, "avx512_bf16": f"{AVX512} -mavx512bf16 -mavx512vnni"}
 
 Compilations = dict[str, tuple[Path, str]]  # object file -> source and compiler command
 

@@ -32,28 +32,33 @@ struct Attention {
   DType dtype;
 };
 
-// y = gelu(x), and where `slope` is given its derivative. Either may be x itself.
-struct Gelu {
-  const void* x;
-  void *y, *slope;
-  i64 count, quick;
-  DType dtype;
+// Row i of `values` is about ranges[i].offset + ranges[i].scale * codes[i], with codes from 0 to 255.
+struct Range {
+  float scale, offset;
 };
 
-// Row i of `values` is about offsets[i] + scales[i] * codes[i], with codes from 0 to 255.
 struct Quantize {
   const void* values;
   std::uint8_t* codes;
-  float *scales, *offsets;
+  Range* ranges;
   i64 rows, columns;
   DType dtype;
 };
 
-// values = scales[i] * product + offsets[i] * weight_sums + bias
-struct Dequantize {
-  const float *product, *scales, *offsets, *weight_sums, *bias;
-  void* values;
-  i64 rows, columns;
+// The values are those of Ending in fas/ops/linear.py.
+enum class Ending : i64 { none, gelu, quick_gelu, times_slopes };
+
+// y = ending(x weights + bias). `linear` does it all. `end_linear` takes the product in place of x: in
+// fp32, with its rows' `ranges`, if it was of codes.
+struct Linear {
+  const void* x;
+  const std::uint32_t* panels;  // [outputs / 64, words, 64]: a word has an output's weights for 2 inputs, or 4 codes
+  const Range* ranges;
+  const float *weight_scales, *weight_sums;  // null unless the weights are codes
+  const void* bias;
+  void *y, *slopes;
+  i64 rows, inputs, outputs;
+  Ending ending;
   DType dtype;
 };
 

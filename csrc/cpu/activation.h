@@ -16,11 +16,13 @@ template <class V> FAS_INLINE Activation<V> quick_gelu(V x) {
   return {x * gate, gate - t * gate * (T(1) - gate)};
 }
 
-// The normal distribution function, given exp(-x^2 / 2). Abramowitz and Stegun 7.1.26: within 1e-7.
+// The normal distribution function, given exp(-x^2 / 2). A minimax fit within 3e-9: an error of one
+// rounding unit would have the same sign in thousands of channels, and show in a deep model.
 FAS_INLINE Floats normal_cdf(Floats x, Floats bell) {
-  const Floats t = 1.0f / (1.0f + 0.231641888f * bits_as<Floats>(bits_as<Words>(x) & 0x7fffffff));
-  const Floats tail =
-      ((((0.530702715f * t - 0.726576014f) * t + 0.710706871f) * t - 0.142248368f) * t + 0.127414796f) * (t * bell);
+  const Floats t = 1.0f / (1.0f + 0.3125f * bits_as<Floats>(bits_as<Words>(x) & 0x7fffffff));
+  const Floats tail = t * bell *
+                      polynomial(t, 0.0447919481f, -0.25212878f, 0.465727329f, -0.230201259f, 0.252405971f,
+                                 0.0913896188f, 0.128015175f);
   return x < 0 ? tail : 1.0f - tail;
 }
 
@@ -33,6 +35,13 @@ template <class V> FAS_INLINE Activation<V> exact_gelu(V x) {
   using T = Element<V>;
   const V bell = Exp()(T(-0.5) * x * x), cdf = normal_cdf(x, bell);
   return {x * cdf, cdf + T(0.39894228040143268) * x * bell};
+}
+
+// Within 3e-4 of exact_gelu, for values that are about to be rounded to 8 bits.
+FAS_INLINE Floats rough_gelu(Floats x) {
+  const Floats above = x < -4.0f ? splat(-4.0f) : x, within = above > 4.0f ? splat(4.0f) : above;
+  return above * (0.5f + within * polynomial(within * within, 2.36809039e-8f, -1.65264057e-6f, 4.92374961e-5f,
+                                             -8.29202408e-4f, 8.86554017e-3f, -6.48466446e-2f, 0.398172155f));
 }
 
 }  // namespace fas::FAS_ISA

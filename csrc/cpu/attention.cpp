@@ -27,7 +27,7 @@ template <class S> class Plan {
     T *scores, *grad_scores, *out, *shares, *grad_keys, *grad_values;
   };
 
-  explicit Plan(const Attention& a)
+  Plan(const Attention& a, bool backward)
       : N(a.tokens),
         size(a.size),
         dim(a.heads * a.size),
@@ -35,7 +35,7 @@ template <class S> class Plan {
         across(round_up(N, L)),
         wide(round_up(size, L)),
         words(ceil_div(size, P)),
-        block(round_up(ceil_div(N, ceil_div(N, 96)), 6)) {}
+        block(round_up(ceil_div(N, ceil_div(N, backward ? 96 : 12)), 6)) {}
 
   Workspace workspace(Arena& arena, bool backward) const {
     const auto head = [&] { return arena.take<W>(across * wide); };
@@ -55,24 +55,32 @@ template <class S> class Plan {
             sums()};
   }
 
-  void forward(const S* q, S* out, const Workspace& w) const {
+  // One head of one image. `out` is the output's gradient in the backward pass.
+  struct Head {
+    const S* q;
+    S *out, *grad_q;
+  };
+
+  void forward(Head head, Head next, const Workspace& w) const {
+    const auto [q, out, _] = head;
     transposed(q + dim, w.rows, w.keys);
     down_columns(q + 2 * dim, 3 * dim, N, size, w.values, wide);
     for (i64 top = 0; top < N; top += block) {
       const i64 rows = lesser(block, N - top);
-      softmax(q + top * 3 * dim, rows, w);
+      softmax(q, top, rows, next, w);
       times(w.scores, rows, w.values, w);
       for (i64 i = 0; i < rows; ++i) put(out + (top + i) * dim, w.out + i * wide, w.shares[i]);
     }
   }
 
-  void backward(const S* q, const S* grad_out, S* grad_q, const Workspace& w) const {
+  void backward(Head head, Head next, const Workspace& w) const {
+    const auto [q, grad_out, grad_q] = head;
     transposed(q + dim, w.rows, w.keys);
     transposed(q + 2 * dim, w.rows, w.values);
     down_columns(q + dim, 3 * dim, N, size, w.other, wide);
     for (i64 top = 0; top < N; top += block) {
       const i64 rows = lesser(block, N - top);
-      softmax(q + top * 3 * dim, rows, w);
+      softmax(q, top, rows, next, w);
       along_rows(grad_out + top * dim, dim, rows, size, w.rows, wide);
       matmul(rows, N, words, Strided<W>{w.rows, wide, 1}, w.values, across, w.grad_scores, across);
       for (i64 i = 0; i < rows; ++i) {
@@ -106,6 +114,8 @@ template <class S> class Plan {
       for (i64 j = 0; j < columns; j += P * L) {
         if constexpr (P == 1) {
           store(to + j, load(from + j, columns - j));
+        } else if (sizeof(From) == 2 && j + 2 * L <= columns) {
+          store(to + j / 2, read<Words>(from + j));
         } else {
           store(to + j / 2,
                 in_order(load(from + j, columns - j), j + L < columns ? load(from + j + L, columns - j - L) : V{}));
@@ -135,30 +145,62 @@ template <class S> class Plan {
     for (i64 i = 0; i < across; i += L) rows_to_vectors(rows + i * wide, wide, words, to + i, across);
   }
 
-  // Leaves the numerators in `scores`, and the reciprocal of each row's sum in `shares`.
-  void softmax(const S* q, i64 rows, const Workspace& w) const {
-    along_rows(q, 3 * dim, rows, size, w.rows, wide);
-    matmul(rows, N, words, Strided<W>{w.rows, wide, 1}, w.keys, across, w.scores, across);
-    const i64 last = across - L;
-    const T scale = this->scale;
-    const auto real = lanes_before<T>(N - last);
-    for (i64 i = 0; i < rows; ++i) {
-      T* row = w.scores + i * across;
-      V high = real ? load(row + last) : splat(T(-__builtin_inf()));
-      store(row + last, high);
-      for (i64 j = 0; j < last; j += L) high = load(row + j) > high ? load(row + j) : high;
-      w.shares[i] = largest(high);
-    }
-    for (i64 i = 0; i < rows; ++i) {
-      T *row = w.scores + i * across, peak = w.shares[i];
-      V total{};
-      for (i64 j = 0; j <= last; j += L) {
-        const V numerator = Exp()((load(row + j) - peak) * scale);
-        store(row + j, numerator);
-        total += numerator;
+  // A head's rows lie far apart, so the processor would not fetch them by itself.
+  FAS_INLINE void fetch(Head head, i64 token) const {
+    for (i64 j = 0; j < size; j += 64 / sizeof(S)) {
+      __builtin_prefetch(head.out + token * dim + j, 0, 2);
+      for (i64 part = 3 * token; part < 3 * token + 3; ++part) {
+        __builtin_prefetch(head.q + part * dim + j, 0, 2);
+        if (head.grad_q) __builtin_prefetch(head.grad_q + part * dim + j, 0, 2);
       }
-      w.shares[i] = 1 / sum(total);
     }
+  }
+
+  // Leaves the numerators in `scores`, and the reciprocal of each row's sum in `shares`.
+  void softmax(const S* q, i64 top, i64 rows, Head next, const Workspace& w) const {
+    along_rows(q + top * 3 * dim, 3 * dim, rows, size, w.rows, wide);
+    matmul(rows, N, words, Strided<W>{w.rows, wide, 1}, w.keys, across, w.scores, across);
+    in_pieces<6>(0, rows, [&](i64 first, auto count) FAS_LAMBDA {
+      for (i64 i = first; i < first + count(); ++i) fetch(next, top + i);
+      exponentiate<count()>(w.scores + first * across, w.shares + first);
+    });
+  }
+
+  // Several rows side by side, since each alone is one long chain of dependent instructions.
+  template <int Rows> FAS_INLINE void exponentiate(T* scores, T* shares) const {
+    const i64 across = this->across, last = across - L;
+    const auto real = lanes_before<T>(N - last);
+    V peaks[Rows], totals[Rows] = {};
+    FAS_UNROLL
+    for (int i = 0; i < Rows; ++i) {
+      peaks[i] = real ? load(scores + i * across + last) : splat(T(-__builtin_inf()));
+      store(scores + i * across + last, peaks[i]);
+    }
+    for (i64 j = 0; j < last; j += L) {
+      FAS_UNROLL
+      for (int i = 0; i < Rows; ++i) {
+        const V score = load(scores + i * across + j);
+        peaks[i] = score > peaks[i] ? score : peaks[i];
+      }
+    }
+    FAS_UNROLL
+    for (int i = 0; i < Rows; ++i) peaks[i] = splat(largest(peaks[i]));
+    const T scale = this->scale;
+    for (i64 j = 0; j <= last; j += L) {
+      FAS_UNROLL
+      for (int i = 0; i < Rows; ++i) {
+        V numerator = load(scores + i * across + j) - peaks[i];
+        if constexpr (P == 2) {
+          numerator = rough_power_of_two(numerator * (scale * 1.44269504f));
+        } else {
+          numerator = Exp()(numerator * scale);
+        }
+        store(scores + i * across + j, numerator);
+        totals[i] += numerator;
+      }
+    }
+    sum_each<Rows>(totals);
+    for (int i = 0; i * L < Rows; ++i) store(shares + i * L, 1 / totals[i], Rows - i * L);
   }
 
   // out = scores [rows, N] times a packed [N, size]
@@ -189,15 +231,19 @@ template <class S> class Plan {
 void run(const Attention& a, i64 threads, bool backward) {
   with_any_storage(a.dtype, [&](auto* type) {
     using S = std::remove_pointer_t<decltype(type)>;
-    const Plan<S> plan(a);
+    const Plan<S> plan(a, backward);
+    const auto head = [&](i64 task) {
+      const i64 image = task / a.heads * a.tokens * a.heads * a.size, first = task % a.heads * a.size;
+      return typename Plan<S>::Head{static_cast<const S*>(a.qkv) + 3 * image + first,
+                                    static_cast<S*>(a.out) + image + first,
+                                    backward ? static_cast<S*>(a.grad_qkv) + 3 * image + first : nullptr};
+    };
+    const i64 tasks = a.batch * a.heads;
     parallel_for(
-        a.batch * a.heads, threads, [&](Arena& arena) { return plan.workspace(arena, backward); },
+        tasks, threads, [&](Arena& arena) { return plan.workspace(arena, backward); },
         [&](i64 task, const auto& workspace) {
-          const i64 image = task / a.heads * a.tokens * a.heads * a.size, head = task % a.heads * a.size;
-          const S* q = static_cast<const S*>(a.qkv) + 3 * image + head;
-          S* out = static_cast<S*>(a.out) + image + head;
-          backward ? plan.backward(q, out, static_cast<S*>(a.grad_qkv) + 3 * image + head, workspace)
-                   : plan.forward(q, out, workspace);
+          const auto own = head(task), next = head(lesser(task + 1, tasks - 1));
+          backward ? plan.backward(own, next, workspace) : plan.forward(own, next, workspace);
         });
   });
 }

@@ -13,9 +13,8 @@
   X(isa, junction_backward, Junction)   \
   X(isa, attention_forward, Attention)  \
   X(isa, attention_backward, Attention) \
-  X(isa, gelu, Gelu)                    \
   X(isa, quantize, Quantize)            \
-  X(isa, dequantize, Dequantize)
+  X(isa, end_linear, Linear)
 
 #define FAS_DECLARE(isa, name, Args) \
   namespace fas::isa {               \
@@ -33,6 +32,7 @@ FAS_KERNELS(FAS_DECLARE, baseline)
 FAS_KERNELS(FAS_DECLARE, avx2)
 FAS_KERNELS(FAS_DECLARE, avx512)
 FAS_KERNELS(FAS_DECLARE, avx512_bf16)
+FAS_DECLARE(avx512_bf16, linear, Linear)
 
 PYBIND11_MODULE(_cpu, module) {
   pybind11::list offered;
@@ -43,7 +43,11 @@ PYBIND11_MODULE(_cpu, module) {
   if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
       __builtin_cpu_supports("avx512vl")) {
     FAS_OFFER(avx512)
-    if (__builtin_cpu_supports("avx512bf16")) FAS_OFFER(avx512_bf16)
+    if (__builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vnni")) {
+      FAS_OFFER(avx512_bf16)
+      pybind11::module_ kernels = module.attr("avx512_bf16");
+      FAS_DEFINE(avx512_bf16, linear, Linear)
+    }
   }
 #endif
   module.attr("instruction_sets") = offered;  // best first

@@ -129,6 +129,13 @@ template <class T> FAS_INLINE auto lanes_before(i64 count) {
   return lane_numbers<T>(std::make_index_sequence<LANES<T>>()) < T(count);
 }
 
+// Coefficients from the highest power down.
+template <class... Rest> FAS_INLINE Floats polynomial(Floats x, float first, Rest... rest) {
+  Floats value = splat(first);
+  ((value = value * x + rest), ...);
+  return value;
+}
+
 // e^x for x <= 80, within two units of rounding. Below -80 it is zero, which keeps slow subnormal
 // numbers out of what follows.
 struct Exp {
@@ -148,5 +155,14 @@ struct Exp {
     return x;
   }
 };
+
+// 2^x for x <= 0, within 1e-4 of its value: for results that are rounded to bf16. It stops at 2^-60.
+FAS_INLINE Floats rough_power_of_two(Floats x) {
+  constexpr float ROUNDER = 0x1.8p23f + 127;
+  x = x < -60.0f ? splat(-60.0f) : x;
+  const Floats shifted = x + ROUNDER, r = x - (shifted - ROUNDER);
+  return polynomial(r, 5.5171667e-2f, 0.24261112f, 0.69326099f, 0.99992807f) *
+         bits_as<Floats>(bits_as<Words>(shifted) << 23);
+}
 
 }  // namespace fas::FAS_ISA

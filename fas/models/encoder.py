@@ -107,9 +107,9 @@ class Encoder(Backbone):
             )
         vit, fused = self.vit, self.is_fused()
         with autocast(images.device, self.dtype):
-            pixels = (images.to(self.mean.dtype) - self.mean) / self.deviation
-            patches = self._embed(pixels) if fused else vit.patch_embed(pixels)
-            x = vit.norm_pre(vit._pos_embed(patches.to(self.mean.dtype)))
+            x = (images.to(self.mean.dtype) - self.mean) / self.deviation
+            x = self._embed(x) if fused else vit.patch_embed(x)
+            x = vit.norm_pre(vit._pos_embed(x.to(self.mean.dtype)))
             x, taps = self._fused(x, tapped) if fused else self._plain(x)
         with torch.autocast(images.device.type, enabled=False):
             return Encoding(vit.forward_head(vit.norm(x), pre_logits=True), taps)

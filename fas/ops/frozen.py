@@ -1,7 +1,7 @@
 """A frozen linear layer, or two around a GELU. Nothing is saved for the weights' gradients.
 
-On a GPU, PyTorch's own layers already behave so. On a CPU the weights are packed, and the GELU leaves
-its derivative where its input was, so that the backward pass is two products and one multiplication.
+On a GPU, PyTorch's own layers already behave so. On a CPU the weights are packed, and the GELU keeps
+only its derivative, so that the backward pass is two products and one multiplication.
 """
 
 from typing import Any, NamedTuple
@@ -11,11 +11,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fas.errors import FasError
-from fas.ops import native
 from fas.ops.backends import select
 from fas.ops.checks import require_frozen, require_like
 from fas.ops.junction import quick_gelu
-from fas.ops.packing import product
+from fas.ops.linear import Ending, linear
 from fas.ops.registration import operator
 
 
@@ -43,6 +42,8 @@ def frozen_layers(
         if int8 and x.numel():
             raise FasError("precision='int8' needs the cpp kernels, on a CPU")
         return reference(x, first, second, quick)
+    if int8 and x.dtype is torch.float64:
+        raise FasError("precision='int8' does not go with float64")
     width = x.shape[-1]
     for weight, bias in [first, second] if second else [first]:
         outputs = weight.shape[0]
@@ -53,13 +54,13 @@ def frozen_layers(
     return _forward(x, *first, *(second or (None, None)), quick, int8, keep)[0]
 
 
-def _rows(x: Tensor) -> Tensor:
-    return x.reshape(-1, x.shape[-1]).contiguous()
+def _new_slopes(x: Tensor, first: Tensor, second: Tensor | None, keep: bool) -> Tensor:
+    return x.new_empty((*x.shape[:-1], first.shape[0]) if keep and second is not None else (0,))
 
 
 def _fake_forward(x: Tensor, first: Tensor, _: Any, second: Tensor | None, *rest: Any) -> tuple[Tensor, Tensor]:
-    slopes = (x.numel() // x.shape[-1], first.shape[0]) if second is not None and rest[-1] else (0,)
-    return x.new_empty((*x.shape[:-1], (first if second is None else second).shape[0])), x.new_empty(slopes)
+    y = x.new_empty((*x.shape[:-1], (first if second is None else second).shape[0]))
+    return y, _new_slopes(x, first, second, rest[-1])
 
 
 def _run_forward(
@@ -72,16 +73,11 @@ def _run_forward(
     int8: bool,
     keep: bool,
 ) -> tuple[Tensor, Tensor]:
-    y, slopes = product(first, int8)(_rows(x), _dense(first_bias)), x.new_empty(0)
-    if second is not None:
-        hidden = torch.empty_like(y) if keep else y
-        native.cpu("gelu", y, hidden, y if keep else None, y.numel(), quick, native.DTYPE_CODES[y.dtype])
-        y, slopes = product(second, int8)(hidden, _dense(second_bias)), y if keep else slopes
-    return y.view(*x.shape[:-1], -1), slopes
-
-
-def _dense(bias: Tensor | None) -> Tensor | None:
-    return None if bias is None else bias.contiguous()
+    slopes = _new_slopes(x, first, second, keep)
+    if second is None:
+        return linear(x, first, first_bias, Ending.NONE, None, int8), slopes
+    hidden = linear(x, first, first_bias, Ending.QUICK_GELU if quick else Ending.GELU, slopes if keep else None, int8)
+    return linear(hidden, second, second_bias, Ending.NONE, None, int8), slopes
 
 
 def _fake_backward(grad: Tensor, first: Tensor, *_: Any) -> Tensor:
@@ -90,10 +86,9 @@ def _fake_backward(grad: Tensor, first: Tensor, *_: Any) -> Tensor:
 
 def _run_backward(grad: Tensor, first: Tensor, second: Tensor | None, slopes: Tensor) -> Tensor:
     """Never in 8 bits: the gradients would not hold up."""
-    rows = _rows(grad)
     if second is not None:
-        rows = product(second.T, False)(rows, None).mul_(slopes)
-    return product(first.T, False)(rows, None).view(*grad.shape[:-1], -1)
+        grad = linear(grad, second.T, None, Ending.TIMES_SLOPES, slopes.contiguous(), False)
+    return linear(grad, first.T, None, Ending.NONE, None, False)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:

@@ -21,8 +21,8 @@ def default_workers(device: torch.device) -> int:
 
 
 def batch_size(device: torch.device) -> int:
-    """On a CPU, small enough for the activations to stay in cache."""
-    return 8 if device.type == "cpu" else 128
+    """Larger batches gain little more on a CPU."""
+    return 16 if device.type == "cpu" else 128
 
 
 @torch.no_grad()

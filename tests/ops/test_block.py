@@ -10,7 +10,7 @@ from fas.errors import FasError
 from fas.models.precision import has_int8
 from fas.ops.attention import attention
 from fas.ops.frozen import Layer, frozen_layers
-from tests.conftest import CPP, TRITON
+from tests.conftest import CPP, TRITON, Backend
 from tests.ops.cases import CASES, call_junction, call_layers, junction_inputs
 from tests.ops.support import DTYPES, assert_accurate, evaluate
 
@@ -64,13 +64,27 @@ def test_attention(use_backend, name, dtype, shape):
 
 @pytest.mark.parametrize("name", CPP)
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize(("hidden", "quick"), [(0, False), (67, False), (67, True)])
+@pytest.mark.parametrize(("hidden", "quick"), [(0, False), (67, False), (132, False), (132, True)])
 def test_layers(use_backend, name, dtype, hidden, quick):
     check(
         partial(call_layers, hidden=hidden, quick=quick),
         use_backend(name),
         [torch.randn(3, 99, 20).to(dtype) / 2],
     )
+
+
+def test_layers_of_any_shape():
+    choose = random.Random(0)
+    for _ in range(30):
+        rows, width, hidden = choose.randint(1, 500), 4 * choose.randint(1, 40), 4 * choose.randint(0, 40)
+        check(partial(call_layers, hidden=hidden), Backend("cpp"), [torch.randn(rows, width).bfloat16() / 4])
+
+
+@pytest.mark.parametrize("name", CPP)
+def test_gelu_is_exact_in_its_tail_where_most_channels_lie(use_backend, name):
+    x, same = torch.linspace(-6, -2, 4000).view(-1, 1), Layer(torch.ones(1, 1), None)
+    found = frozen_layers(x, same, same, kernels=use_backend(name).name)
+    torch.testing.assert_close(found.double(), torch.nn.functional.gelu(x.double()), rtol=0, atol=3e-8)
 
 
 @pytest.mark.parametrize("name", ["junction", "attention", "layers"])
@@ -80,8 +94,9 @@ def test_gradcheck_on_the_real_kernel(name):
 
 
 @pytest.mark.parametrize("change", [lambda w: w.mul_(2), lambda w: w.data.mul_(2), lambda w: w[3, 0].add_(5)])
-def test_a_changed_weight_is_packed_again(change):
-    x, layer = torch.randn(4, 8), Layer(torch.randn(6, 8), None)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_changed_weight_is_packed_again(change, dtype):
+    x, layer = torch.randn(4, 80).to(dtype), Layer(torch.randn(6, 80).to(dtype), None)
     frozen_layers(x, layer)
     change(layer.weight)
     torch.testing.assert_close(frozen_layers(x, layer), x @ layer.weight.T)
@@ -100,10 +115,12 @@ def test_a_wrong_shape_is_refused():
 
 @needs_int8
 @pytest.mark.parametrize("name", CPP)
-def test_int8_is_close_and_keeps_rows_apart(use_backend, name):
-    function = partial(call_layers, kernels=use_backend(name).name, hidden=67)
-    x = torch.randn(30, 45) * torch.logspace(-2, 0, 30)[:, None]
-    (y, _), (exact, _) = evaluate(partial(function, int8=True), [x]), evaluate(function, [x])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("width", "hidden", "quick"), [(45, 67, False), (44, 132, False), (44, 132, True)])
+def test_int8_is_close_and_keeps_rows_apart(use_backend, name, dtype, width, hidden, quick):
+    function = partial(call_layers, kernels=use_backend(name).name, hidden=hidden, quick=quick)
+    x = (torch.randn(30, width) * torch.logspace(-2, 0, 30)[:, None]).to(dtype)
+    (y, _), (exact, _) = evaluate(partial(function, int8=True), [x]), evaluate(function, [x.double()])
     assert 1e-4 < ((y - exact).norm(dim=1) / exact.norm(dim=1)).max() < 0.03
     x[5, 7] = float("nan")
     poisoned = function(x, int8=True)
