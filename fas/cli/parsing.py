@@ -15,11 +15,13 @@ import tyro
 
 from fas.errors import FasError
 from fas.files import read_text
-from fas.memory import keep_freed_memory
+from fas.memory import import_for_good, keep_freed_memory
 from fas.settings import Kernels, Precision, SourceSettings, TrainSettings, from_dict
 
 if TYPE_CHECKING:
     from fas.detector import Detector
+
+WITHOUT_MODEL = ("prepare", "check", "metrics")
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,8 @@ def run(name: str, command: Callable[..., int | None], arguments: list[str]) -> 
     def start(*values: Any, **options: Any) -> int | None:
         _show_notes()
         keep_freed_memory()
+        if name not in WITHOUT_MODEL:
+            import_for_good("fas.models")
         return command(*values, **options)
 
     signature = inspect.signature(command)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from fas.errors import FasError, requiring_extra
 from fas.models.encoder import Backbone
+from fas.models.weights import Unfilled
 from fas.ops.frozen import Layer, frozen_layers
 
 
@@ -30,7 +31,8 @@ class TextTower(Backbone):
         with requiring_extra("clip", "S-CPTL"):
             from open_clip import tokenize
             from open_clip.transformer import QuickGELU, TextTransformer
-        self.tower: Any = TextTransformer(act_layer=QuickGELU, **shape).requires_grad_(False)
+        with Unfilled():
+            self.tower: Any = TextTransformer(act_layer=QuickGELU, **shape).requires_grad_(False)
         self.heads, self.prompt_tokens = shape["heads"], prompt_tokens
         first, second = (row[: row.argmax() + 1].tolist() for row in tokenize(list(sentences)))
         if first == second or max(len(first), len(second)) + prompt_tokens >= self.tower.context_length:

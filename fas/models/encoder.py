@@ -136,7 +136,7 @@ class Encoder(Backbone):
         taps: list[Taps] = []
         for block in self.vit.blocks:
             if taps:
-                taps[-1].mlp = None  # only the last is read
+                taps[-1] = Taps(mixed=taps[-1].mixed)  # the wide ones are read of the last block alone
             taps.append(Taps())
             recompute = self.checkpointing and torch.is_grad_enabled()
             x = checkpoint(block, x, taps[-1], use_reentrant=False) if recompute else block(x, taps[-1])

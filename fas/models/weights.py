@@ -12,6 +12,7 @@ import timm
 import torch
 from safetensors import SafetensorError
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from fas.errors import FasError, suggestion
 from fas.nn.injection import require_adaptable
@@ -35,6 +36,15 @@ def explaining_absence(name: str, source: str | None, file: str | None) -> Itera
         ) from error
 
 
+class Unfilled(TorchFunctionMode):
+    """Layers built under it draw no start values. That takes seconds, for weights that are about to be replaced."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (nn.init.kaiming_uniform_, nn.init.normal_):
+            return kwargs["tensor"]
+        return func(*args, **(kwargs or {}))
+
+
 def load_vit(settings: ModelSettings, file: str | None = None, classes: int = 0) -> Any:
     name, file = settings.backbone_name, file or settings.weights
     if not timm.is_model(name):
@@ -54,11 +64,13 @@ def load_vit(settings: ModelSettings, file: str | None = None, classes: int = 0)
         if settings.depth > len(outline.blocks):
             raise FasError(f"depth is {settings.depth}, but {name} has {len(outline.blocks)} blocks")
         options["depth"] = settings.depth
-    if not settings.pretrained:
-        return timm.create_model(name, **options)
+    options["weight_init"] = "skip"
+    if not settings.pretrained:  # `randomise` fills it
+        with Unfilled():
+            return timm.create_model(name, **options)
     if file:
         options["pretrained_cfg_overlay"] = {"file": file, "custom_load": file.endswith(".npz")}
-    with explaining_absence(name, outline.pretrained_cfg.get("hf_hub_id", "timm"), file):
+    with explaining_absence(name, outline.pretrained_cfg.get("hf_hub_id", "timm"), file), Unfilled():
         options.pop("depth", None)
         vit: Any = timm.create_model(name, pretrained=True, **options)
     vit.blocks = vit.blocks[: settings.depth]

@@ -17,10 +17,11 @@ Grid = tuple[int, int]
 
 @dataclass
 class Taps:
-    """Values from inside a block's MLP half, for the losses and conditions that read them."""
+    """Values from inside a block, for the losses, conditions and reports that read them."""
 
+    normed: Tensor | None = None  # [B, N, D]: the attention's input
     mlp: Tensor | None = None  # [B, N, D]: the frozen MLP's output
-    mixed: Tensor | None = None  # [B, H * W, width]: the adapter's patch tokens after its convolution
+    mixed: Tensor | None = None  # [B, H * W, width]: the MLP adapter's patch tokens after its convolution
 
 
 class SAdapter(nn.Module):

@@ -51,6 +51,8 @@ class AdaptedBlock(nn.Module):
 
     def forward(self, x: Tensor, taps: Taps | None = None, **attention_options: Any) -> Tensor:
         normed = self.norm1(x)
+        if taps:
+            taps.normed = normed
         branch = self.drop_path1(self.ls1(self.attn(normed, **attention_options)))
         x = self._add(x, normed, branch, self.adapter_attn, self.merge_attn, None)
         normed = self.norm2(x)

@@ -5,6 +5,7 @@ adds to the residual is left pending, for the next junction to add as it normali
 """
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import timm.layers
@@ -63,6 +64,10 @@ def _update(
     return Update(branch, getattr(scale, "gamma", None), hidden, up, keep, adapter.dropout if adapter else 0.0)
 
 
+def _taps(first: Joined, last: Update) -> Taps:
+    return Taps(first.normed, last.branch, last.hidden.patches if last.hidden else None)
+
+
 def _part(joined: Joined, images: int, tokens: int | None = None) -> Joined:
     """The first images, or their first tokens, which must be prefix tokens."""
     total, normed, hidden = joined
@@ -85,40 +90,39 @@ class FusedBlocks:
     def __call__(self, blocks: list[AdaptedBlock], x: Tensor, tapped: int) -> tuple[Tensor, list[Taps]]:
         """The tokens that the head reads, before the final norm, and each block's taps.
 
-        Only the last block's taps have `mlp`, and they cover the first `tapped` images alone.
+        Only the last block's taps have the wide values. Its MLP's may cover the first `tapped` images alone.
         """
-        update, taps = Update(), []
+        update, taps = Update(), list[Taps]()
         for block in blocks:
-            run = self._last_block if block is blocks[-1] and self.class_token_only else self._block
-            arguments = block, x, update, _masks(block, x), tapped if block is blocks[-1] else 0
+            if taps:
+                taps[-1] = Taps(mixed=taps[-1].mixed)
+            run: Any = self._block
+            if block is blocks[-1] and self.class_token_only:
+                run = partial(self._last_block, tapped=tapped)
             if self.checkpointing and torch.is_grad_enabled():
-                x, update, mlp, mixed = checkpoint(run, *arguments, use_reentrant=False, preserve_rng_state=False)
-            else:
-                x, update, mlp, mixed = run(*arguments)
-            taps.append(Taps(mlp, mixed))
+                run = partial(checkpoint, run, use_reentrant=False, preserve_rng_state=False)
+            x, update, tap = run(block, x, update, _masks(block, x))
+            taps.append(tap)
+            del tap  # or its wide values would outlive the next block
         return self._join(x, update, blocks[-1].norm2, None).total, taps
 
-    def _block(
-        self, block: AdaptedBlock, x: Tensor, update: Update, masks: Masks, tapped: int
-    ) -> tuple[Tensor, Update, Tensor | None, Tensor | None]:
+    def _block(self, block: AdaptedBlock, x: Tensor, update: Update, masks: Masks) -> tuple[Tensor, Update, Taps]:
         joined = self._join(x, update, block.norm1, block.adapter_attn)
         x, update = self._rest(block, joined, self._attend(block.attn, joined.normed), masks)
-        mlp = update.branch[:tapped] if tapped and update.branch is not None else None
-        return x, update, mlp, update.hidden.patches if update.hidden else None
+        return x, update, _taps(joined, update)
 
     def _last_block(
         self, block: AdaptedBlock, x: Tensor, update: Update, masks: Masks, tapped: int
-    ) -> tuple[Tensor, Update, Tensor | None, Tensor | None]:
+    ) -> tuple[Tensor, Update, Taps]:
         """The class token of every image, and the patch tokens of only those that a loss reads."""
-        joined, mlp, mixed = self._join(x, update, block.norm1, block.adapter_attn), None, None
+        joined, update = self._join(x, update, block.norm1, block.adapter_attn), Update()
         if tapped:
             whole = _part(joined, tapped)
             own = None if masks[0] is None else masks[0][:tapped], None
             _, update = self._rest(block, whole, self._attend(block.attn, whole.normed), own)
-            mlp, mixed = update.branch, update.hidden.patches if update.hidden else None
         first, second = (None if mask is None else mask[:, :1] for mask in masks)
         attended = self._attend_class_token(block.attn, joined.normed)
-        return *self._rest(block, _part(joined, len(x), 1), attended, (first, second)), mlp, mixed
+        return *self._rest(block, _part(joined, len(x), 1), attended, (first, second)), _taps(joined, update)
 
     def _rest(self, block: AdaptedBlock, joined: Joined, attended: Tensor, masks: Masks) -> tuple[Tensor, Update]:
         """From the attention's output to the MLP's."""

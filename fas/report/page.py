@@ -137,7 +137,7 @@ def write_report(
         _figure(plots.distributions(scores, threshold), f"Scores of the {name} frames.")
         for name, scores in parts.items()
     ]
-    inside = _inside(checkpoint.build("reference", "auto", device, weights), parts, faces)
+    inside = _inside(checkpoint.build("auto", "auto", device, weights), parts, faces)
 
     title = escape(f"fas run: {run.resolve().name}")
     about = (

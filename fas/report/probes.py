@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
@@ -11,7 +10,9 @@ from torch import Tensor
 from fas.data.batches import as_floats, load_images
 from fas.data.manifest import Sample
 from fas.models.base import Model
+from fas.models.encoder import Encoder, autocast
 from fas.nn import SAdapter
+from fas.training.scoring import batch_size
 
 
 @dataclass(frozen=True)
@@ -20,23 +21,23 @@ class Probe:
     attention: np.ndarray  # [n, 2, H, W]: of the last block, from the first token and from the central patch
 
 
-@torch.no_grad()
-def probe(model: Model, samples: Sequence[Sample]) -> Probe:
-    """The model must run its plain modules, so that the hook fires."""
-    encoder, features, maps = model.encoder, [], []
+def _attention(encoder: Encoder, normed: Tensor) -> Tensor:
     block, prefix = encoder.vit.blocks[-1], encoder.vit.num_prefix_tokens
-    height, width = block.grid.size
-
-    def record(attn: Any, inputs: tuple[Tensor], _: Tensor) -> None:
-        queries, keys, _ = attn.qkv(inputs[0]).unflatten(2, (3, attn.num_heads, -1)).permute(2, 0, 3, 1, 4)
+    attn, (height, width) = block.attn, block.grid.size
+    with autocast(normed.device, encoder.dtype):
+        queries, keys, _ = attn.qkv(normed).unflatten(2, (3, attn.num_heads, -1)).permute(2, 0, 3, 1, 4)
         queries = attn.q_norm(queries)[:, :, [0, prefix + height // 2 * width + width // 2]]
         weights = (queries @ attn.k_norm(keys).mT * attn.scale).float().softmax(3).mean(1)
-        maps.append(weights[:, :, prefix:].unflatten(2, (height, width)).cpu())
+    return weights[:, :, prefix:].unflatten(2, (height, width))
 
-    with block.attn.register_forward_hook(record):
-        for start in range(0, len(samples), 16):
-            images = load_images(samples[start : start + 16], encoder.image_size).to(model.device)
-            features.append(encoder(as_floats(images)).features.cpu())
+
+@torch.no_grad()
+def probe(model: Model, samples: Sequence[Sample]) -> Probe:
+    encoder, features, maps, size = model.encoder, [], [], batch_size(model.device)
+    for start in range(0, len(samples), size):
+        found = encoder(as_floats(load_images(samples[start : start + size], encoder.image_size).to(model.device)))
+        features.append(found.features.cpu())
+        maps.append(_attention(encoder, found.taps[-1].normed).cpu())
     return Probe(torch.cat(features).numpy(), torch.cat(maps).numpy())
 
 

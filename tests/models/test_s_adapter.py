@@ -92,6 +92,17 @@ def test_tsr_reads_the_last_mlps_patch_tokens_of_the_bona_fide_images():
 
 
 @pytest.mark.parametrize("kernels", ["cpp", "reference"])
+def test_the_last_taps_hold_the_attentions_input(kernels):
+    model, images, seen = tiny(kernels="reference").eval(), torch.rand(3, 3, 32, 32), []
+    model.encoder.vit.blocks[-1].attn.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
+    model(images)
+    model.encoder.set_kernels(kernels)
+    first, last = model.encoder(images).taps
+    assert first.normed is first.mlp is None
+    torch.testing.assert_close(last.normed, seen[0])
+
+
+@pytest.mark.parametrize("kernels", ["cpp", "reference"])
 def test_checkpointing_changes_no_gradient(kernels):
     model, images = tiny(kernels=kernels), torch.rand(4, 3, 32, 32)
     expected = step(model, images)
