@@ -32,6 +32,5 @@ def cost(batch: int, height: int, width: int, channels: int, bins: int) -> Cost:
 
 if __name__ == "__main__":
     main(
-        Operation("hist_kernel", SHAPES, inputs, cost, cdc_histogram, partial(histogram.reference, theta=0.7)),
-        __doc__,
+        Operation("hist_kernel", SHAPES, inputs, cost, cdc_histogram, partial(histogram.reference, theta=0.7)), __doc__
     )

@@ -42,9 +42,7 @@ def _measure(name: str, size: int, arguments: argparse.Namespace) -> Iterator[Ro
 
     times = race(jobs, device, arguments.rounds * (3 if size == 1 else 1), burst=0.1)
     for label in times:
-        yield timing_row(name, size, label, times) | {
-            "peak MiB": peak_bytes(jobs[label], device) / 2**20,
-        }
+        yield timing_row(name, size, label, times) | {"peak MiB": peak_bytes(jobs[label], device) / 2**20}
 
 
 if __name__ == "__main__":

@@ -44,7 +44,4 @@ def cost(domains: int, samples: int, length: int, channels: int) -> Cost:
 
 if __name__ == "__main__":
     further = {"token-space": token_space}
-    main(
-        Operation("style_kernel", SHAPES, inputs, cost, style_loss, style.reference, True, dict(further)),
-        __doc__,
-    )
+    main(Operation("style_kernel", SHAPES, inputs, cost, style_loss, style.reference, True, dict(further)), __doc__)

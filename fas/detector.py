@@ -2,17 +2,18 @@
 
 import itertools
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import torch
 from PIL import Image, ImageDraw
 
+from fas.data.batches import prefetched
 from fas.data.camera import newest_frames
-from fas.data.faces import Box, cut, find_faces
+from fas.data.faces import Box, cut, find_faces, load_detector
 from fas.data.images import as_rgb, is_video, model_input, read_image
 from fas.data.video import all_frames, spaced_frames
 from fas.errors import FasError
@@ -20,6 +21,8 @@ from fas.progress import log
 from fas.training.processes import choose_device
 from fas.training.run import Checkpoint
 from fas.training.scoring import batch_size, margins, probabilities
+
+MAX_FINDERS = 4  # threads; each brings a team of torch's own
 
 Verdict = Literal["bonafide", "attack", "no_face", "error"]
 Found = list[tuple[Box, np.ndarray]]  # each face of a frame, and the model's input for it
@@ -53,6 +56,7 @@ class Detector:
     ) -> None:
         self.checkpoint, self.crop, self.threshold = checkpoint, checkpoint.crop, checkpoint.threshold
         self.model = checkpoint.build(kernels, precision, device, weights)
+        load_detector(self.crop)
 
     def predict(
         self,
@@ -86,20 +90,21 @@ class Detector:
 
     def predict_many(self, paths: Iterable[str | os.PathLike[str]], **options: bool) -> Iterator[Prediction]:
         """A prediction for each file in turn, with images scored in batches. A bad file gives the verdict "error"."""
-        remaining = (os.fspath(path) for path in paths)
-        while chunk := list(itertools.islice(remaining, batch_size(self.model.device))):
-            stills: dict[int, Found] = {}
-            results: dict[int, Prediction] = {}
-            for i, path in enumerate(chunk):
+
+        def look(path: str) -> Found | Prediction | str:
+            try:
+                return path if is_video(path) else self._find(read_image(path))
+            except FasError as error:
+                return Prediction("error", error=str(error))
+
+        for chunk in self._in_chunks(look, map(os.fspath, paths)):
+            stills = iter(self._judge([item for item in chunk if isinstance(item, list)]))
+            for item in chunk:
                 try:
-                    if is_video(path):
-                        results[i] = self.predict(path, **options)
-                    else:
-                        stills[i] = self._find(read_image(path))
+                    result = self.predict(item, **options) if isinstance(item, str) else item
                 except FasError as error:
-                    results[i] = Prediction("error", error=str(error))
-            results |= zip(stills, self._judge(list(stills.values())), strict=True)
-            yield from (results[i] for i in range(len(chunk)))
+                    result = Prediction("error", error=str(error))
+                yield next(stills) if isinstance(result, list) else result
 
     def watch(self, camera: str = "/dev/video0") -> Iterator[Prediction]:
         """A prediction for a Video4Linux camera's newest frame, each time that the caller asks for one."""
@@ -112,22 +117,21 @@ class Detector:
             verdict, colour = ("attack", "red") if face.score >= self.threshold else ("bonafide", "lime")
             draw.rectangle(face.box, outline=colour, width=size // 6)
             place = face.box[0], max(0, face.box[1] - size * 1.3)
-            draw.text(
-                place,
-                f"{verdict} {face.score:.2f}",
-                colour,
-                font_size=size,
-                stroke_width=1,
-                stroke_fill="black",
-            )
+            draw.text(place, f"{verdict} {face.score:.2f}", colour, font_size=size, stroke_width=1, stroke_fill="black")
         return image
+
+    def _in_chunks(self, look: Callable[[Any], Any], items: Iterator[Any]) -> Iterator[list[Any]]:
+        """Looks for faces in a batch of frames at a time. In threads, since one frame hardly fills one core."""
+        workers = min(torch.get_num_threads(), MAX_FINDERS)
+        while chunk := list(prefetched(look, itertools.islice(items, batch_size(self.model.device)), workers)):
+            yield chunk
 
     def _find(self, image: Image.Image) -> Found:
         if self.crop.detector == "none" and not self._warned:
+            self._warned = True
             log.warning(
                 "This run was trained on ready crops, so each input is taken whole as a face. None is looked for"
             )
-            self._warned = True
         size = self.model.encoder.image_size
         return [(box, model_input(cut(image, box, self.crop), size)) for box in find_faces(image, self.crop)]
 
@@ -152,16 +156,18 @@ class Detector:
     def _video(self, path: str, every_frame: bool, frame_scores: bool) -> Prediction:
         frames = all_frames(path) if every_frame else spaced_frames(path, self.crop.frames)
         total, count, worst, each = 0.0, 0, Prediction("no_face"), dict[int, float | None]()
-        for item in frames:
-            if item is None:
-                total, count, worst, each = 0.0, 0, Prediction("no_face"), {}
-                continue
-            (found,) = self._judge([self._find(item[1])])
-            if frame_scores:
-                each[item[0]] = found.score
-            if found.score is not None:
-                total, count = total + found.score, count + 1
-                worst = found if found.score >= (worst.score or 0) else worst
+        for chunk in self._in_chunks(lambda item: item and (item[0], self._find(item[1])), frames):
+            predictions = iter(self._judge([item[1] for item in chunk if item]))
+            for item in chunk:
+                if item is None:
+                    total, count, worst, each = 0.0, 0, Prediction("no_face"), {}
+                    continue
+                found = next(predictions)
+                if frame_scores:
+                    each[item[0]] = found.score
+                if found.score is not None:
+                    total, count = total + found.score, count + 1
+                    worst = found if found.score >= (worst.score or 0) else worst
         scores = each if frame_scores else None
         return (
             Prediction(self._verdict(total / count), total / count, worst.box, frames=scores)

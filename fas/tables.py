@@ -4,6 +4,7 @@ import csv
 import io
 import itertools
 import re
+from array import array
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +17,7 @@ from fas.labels import ATTACK_TYPES, BONAFIDE, parse_label
 MAX_BYTES = 2 << 30
 MAX_ROWS = 10_000_000
 HEADER_LINES = 30  # how far down a header may be
+CELLS_AT_ONCE = 10_000  # few enough to stay in cache
 SEPARATORS = ",;\t|"
 
 KNOWN_COLUMNS = ("path", "label", "score", "domain", "video", "subject", "attack_type", "instrument", "split")
@@ -32,8 +34,7 @@ _FORMULA = re.compile(r"'*[=+\-@\t\r]")
 class Table:
     path: Path
     columns: dict[str, list[str]]  # by lower-case name, with cells stripped
-    lines: list[int]
-    separator: str
+    lines: Sequence[int]
 
     def column(self, name: str) -> list[str]:
         return self.columns.get(name) or [""] * len(self.lines)
@@ -75,10 +76,10 @@ def read_table(path: Path, *layouts: Sequence[str], is_row: Callable[[list[str]]
     """
     if path.is_file() and path.stat().st_size > MAX_BYTES:
         raise FasError(f"{path} is larger than the limit of {MAX_BYTES >> 30} GiB")
-    text = read_text(path)
-    if text.count("\n") > MAX_ROWS + HEADER_LINES:
+    content = read_text(path).encode()  # a StringIO would take four bytes a character
+    if content.count(b"\n") > MAX_ROWS + HEADER_LINES:
         raise FasError(f"{path} has more rows than the limit of {MAX_ROWS:,}")
-    stream = io.StringIO(text)
+    stream = map(bytes.decode, io.BytesIO(content))
     for number, line in enumerate(itertools.islice(stream, HEADER_LINES), 1):
         for separator in SEPARATORS:
             cells = next(csv.reader([line[:10_000]], delimiter=separator, skipinitialspace=True), [])
@@ -94,7 +95,16 @@ def _read_rows(path: Path, stream: Iterable[str], names: list[str], separator: s
     if repeated := [name for name in names if name and names.count(name) > 1]:
         raise FasError(f"{path}, line {header_line}: two columns are named {repeated[0]!r}")
     reader = csv.reader(stream, delimiter=separator, skipinitialspace=True)
-    width, cells, lines = len(names), [], []
+    width, cells, lines = len(names), list[str](), array("L")
+    columns: dict[str, list[str]] = {name: [] for name in names if name}
+
+    def sort_into_columns() -> None:
+        """Equal cells nearby become one object, since most columns hold few distinct values."""
+        for name, column in columns.items():
+            values = list(map(str.strip, cells[names.index(name) :: width]))
+            column += map(dict[str, str]().setdefault, values, values)
+        cells.clear()
+
     try:
         for row in reader:
             if not "".join(row).strip():
@@ -105,14 +115,16 @@ def _read_rows(path: Path, stream: Iterable[str], names: list[str], separator: s
                         f"{len(row)} cells in {width} columns. Put quotes around a cell that holds {separator!r}"
                     )
                 row = (row + [""] * width)[:width]
-            cells += row  # one flat list: a million row lists would keep the garbage collector busy
+            cells += row
             lines.append(header_line + reader.line_num)
+            if len(cells) > CELLS_AT_ONCE:
+                sort_into_columns()
     except csv.Error as error:
         raise FasError(f"{path}, line {header_line + reader.line_num}: {error}") from None
+    sort_into_columns()
     if not lines:
         raise FasError(f"{path} has a header but no rows")
-    columns = {name: list(map(str.strip, cells[i::width])) for i, name in enumerate(names) if name}
-    table = Table(path, columns, lines, separator)
+    table = Table(path, columns, lines)
     for name, column in columns.items():
         joined = "".join(column)
         if "'" in joined:

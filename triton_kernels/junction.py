@@ -22,12 +22,7 @@ def _quick_gelu(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 @triton.jit
 def _parts(
-    row: tl.tensor,
-    valid: tl.tensor,
-    N: tl.constexpr,
-    P: tl.constexpr,
-    WIDTH: tl.constexpr,
-    BLOCK: tl.constexpr,
+    row: tl.tensor, valid: tl.tensor, N: tl.constexpr, P: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
     """Offsets and masks of rows [rows, 1] in a narrow tensor's prefix, and then in its patches."""
     image, token, column = row // N, row % N, tl.arange(0, BLOCK)[None, :]
@@ -178,11 +173,7 @@ def junction_backward(
         if DOWN:
             affine = value * load(norm_weight + d, d < D) + load(norm_bias + d, d < D)
             grad_down = dot(tl.trans(grad_hidden), affine, tl.zeros((BLOCK, SPAN), tl.float32))
-            store(
-                partials + sums + UP_SUMS + narrow[:, None] * D + d,
-                grad_down,
-                (d < D) & (narrow < DOWN)[:, None],
-            )
+            store(partials + sums + UP_SUMS + narrow[:, None] * D + d, grad_down, (d < D) & (narrow < DOWN)[:, None])
 
     inverse = load(inverse_deviation + row, valid)
     grad_activated = tl.zeros((ROWS, BLOCK), tl.float32)
@@ -204,11 +195,7 @@ def junction_backward(
         if UP:
             place, exists = d * UP + narrow[:, None], (d < D) & (narrow < UP)[:, None]
             grad_activated += dot(grad, tl.trans(load(up_weight + place, exists)), tl.zeros_like(grad_activated))
-            store(
-                partials + sums + place,
-                dot(tl.trans(activated), grad, tl.zeros((BLOCK, SPAN), tl.float32)),
-                exists,
-            )
+            store(partials + sums + place, dot(tl.trans(activated), grad, tl.zeros((BLOCK, SPAN), tl.float32)), exists)
             store(partials + sums + UP * D + d, tl.sum(grad, 0, keep_dims=True), d < D)
     if UP:
         _store_parts(grad_prefix, grad_patches, grad_activated * slopes, row, valid, N, P, UP)

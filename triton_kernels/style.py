@@ -32,12 +32,7 @@ def _tile(C: tl.constexpr, BLOCK: tl.constexpr) -> tuple[tl.tensor, tl.tensor, t
 
 @triton.jit
 def _gram(
-    tokens: tl.tensor,
-    matrix: tl.tensor,
-    rows: tl.tensor,
-    columns: tl.tensor,
-    N: tl.constexpr,
-    C: tl.constexpr,
+    tokens: tl.tensor, matrix: tl.tensor, rows: tl.tensor, columns: tl.tensor, N: tl.constexpr, C: tl.constexpr
 ) -> tl.tensor:
     total = tl.zeros((rows.shape[0], columns.shape[0]), tl.float32)
     for start in range(0, N, DEPTH):

@@ -55,10 +55,7 @@ def check(manifest: Path, /, sheet: Path | None = None, reading: Source = Source
     counts, problems = inspect(data)
     header = [field.name.replace("_", " ") for field in dataclasses.fields(Count)]
     print_table(
-        [
-            header,
-            *(["" if value is None else value for value in dataclasses.astuple(count)] for count in counts),
-        ]
+        [header, *(["" if value is None else value for value in dataclasses.astuple(count)] for count in counts)]
     )
     sheet = sheet or prepared_folders(data.samples)[0] / "contact-sheet.png"
     require_distinct(sheet, manifest)

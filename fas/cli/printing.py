@@ -44,14 +44,7 @@ def print_metrics(
         return
     at = "no threshold" if found.threshold is None else f"threshold {found.threshold:.6g}"
     print(f"{found.bonafide:,} bona fide and {found.attacks:,} attack {level}s, at {at}")
-    names = {
-        "auc": "AUC",
-        "eer": "EER",
-        "hter": "HTER",
-        "apcer": "APCER, worst type",
-        "bpcer": "BPCER",
-        "acer": "ACER",
-    }
+    names = {"auc": "AUC", "eer": "EER", "hter": "HTER", "apcer": "APCER, worst type", "bpcer": "BPCER", "acer": "ACER"}
     rows = [
         (
             name,

@@ -172,12 +172,7 @@ def calibrate(
 
 
 def report(
-    run: Path,
-    /,
-    out: Path | None = None,
-    faces: bool = False,
-    device: str = "auto",
-    weights: str | None = None,
+    run: Path, /, out: Path | None = None, faces: bool = False, device: str = "auto", weights: str | None = None
 ) -> None:
     """Writes one self-contained HTML page about a run.
 

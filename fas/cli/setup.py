@@ -65,10 +65,7 @@ def doctor() -> int:
     cpu, failed = torch.device("cpu"), False
     gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
     rows = [("backend", "device", "state")]
-    for backend, device in [
-        ("cpp", cpu),
-        *((name, device) for device in gpus or [cpu] for name in ("triton", "cuda")),
-    ]:
+    for backend, device in [("cpp", cpu), *((name, device) for device in gpus or [cpu] for name in ("triton", "cuda"))]:
         if reason := obstacle(backend, device):
             state, failed = f"unavailable: {reason}", failed or backend == "cpp"
         elif (result := check(backend, device)).fault:

@@ -58,10 +58,7 @@ class Sampler:
     def _draw(self, cell: int, size: int, position: int) -> int:
         turn, place = divmod(position, size)
         if self._orders.get(cell, (None,))[0] != turn:
-            self._orders[cell] = (
-                turn,
-                np.random.default_rng([self.settings.seed, 1, cell, turn]).permutation(size),
-            )
+            self._orders[cell] = (turn, np.random.default_rng([self.settings.seed, 1, cell, turn]).permutation(size))
         return int(self._orders[cell][1][place])
 
     def views(self, step: int) -> Tensor:

@@ -53,14 +53,7 @@ def inspect(data: Dataset) -> tuple[list[Count], list[str]]:
         expected = release[label] if release else None
         counts.append(
             Count(
-                domain,
-                NAMES[label],
-                len(frames),
-                len(recordings),
-                expected,
-                len(empty),
-                len(lost),
-                bad[domain, label],
+                domain, NAMES[label], len(frames), len(recordings), expected, len(empty), len(lost), bad[domain, label]
             )
         )
         if expected and expected != (found := len(set(map(LAYOUTS[domain].counted, frames + empty)) - {None})):

@@ -7,7 +7,7 @@ from typing import Any
 
 from PIL import Image
 
-from fas.data.faces import cut, find_faces, given_box
+from fas.data.faces import cut, find_faces, given_box, load_detector
 from fas.data.images import is_video, read_image
 from fas.data.manifest import Sample
 from fas.data.video import spaced_frames
@@ -70,8 +70,7 @@ def crop_files(samples: list[Sample], settings: CropSettings, workers: int) -> I
     import torch
 
     workers = min(workers, len(samples))
-    if settings.detector != "none":
-        find_faces(Image.new("RGB", (32, 32)), settings)  # loads the detector once, before the workers fork
+    load_detector(settings)
     cropper: Any = Cropper(samples, settings, threads=1 if workers > 1 else 0)
     return iter(
         torch.utils.data.DataLoader(

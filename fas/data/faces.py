@@ -11,6 +11,11 @@ Box = tuple[int, int, int, int]  # left, top, right, bottom
 SMALLEST_FACE = 24  # pixels: what MTCNN's second network sees
 
 
+def load_detector(settings: CropSettings) -> None:
+    """Once, before threads or forked workers would each do it."""
+    find_faces(Image.new("RGB", (32, 32)), settings)
+
+
 def find_faces(image: Image.Image, settings: CropSettings) -> list[Box]:
     """Boxes inside the image, the largest first."""
     if settings.detector == "none":
@@ -26,12 +31,7 @@ def find_faces(image: Image.Image, settings: CropSettings) -> list[Box]:
 
 def clamped(image: Image.Image, left: float, top: float, right: float, bottom: float) -> Box | None:
     """The part of a box that lies in the image, if any does."""
-    box = (
-        max(round(left), 0),
-        max(round(top), 0),
-        min(round(right), image.width),
-        min(round(bottom), image.height),
-    )
+    box = (max(round(left), 0), max(round(top), 0), min(round(right), image.width), min(round(bottom), image.height))
     return box if box[0] < box[2] and box[1] < box[3] else None
 
 

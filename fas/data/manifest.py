@@ -104,8 +104,7 @@ def read_manifest(path: Path, root: Path | None = None, bonafide_label: int | No
 def _first_conflict(samples: list[Sample]) -> int | None:
     labels: dict[tuple[str, ...], int] = {}
     return next(
-        (i for i, s in enumerate(samples) if s.video and labels.setdefault(s.recording, s.label) != s.label),
-        None,
+        (i for i, s in enumerate(samples) if s.video and labels.setdefault(s.recording, s.label) != s.label), None
     )
 
 

@@ -63,11 +63,7 @@ def read_crop_settings(folder: Path) -> CropSettings:
 
 
 def prepare(
-    samples: list[Sample],
-    out: Path,
-    settings: CropSettings,
-    skip_bad: bool = False,
-    workers: int | None = None,
+    samples: list[Sample], out: Path, settings: CropSettings, skip_bad: bool = False, workers: int | None = None
 ) -> Path:
     """Crops the largest face of each image and of each kept frame. Returns the new manifest's path.
 
@@ -92,8 +88,7 @@ def prepare(
             kept += [replace(_at(sample, i), path=_crop_name(sample, i), source=sample.path) for i in outcome.frames]
             skipped += [(_at(sample, i), NO_FACE) for i in outcome.faceless]
         write_table(
-            out / SKIPPED,
-            as_columns([sample for sample, _ in skipped]) | {"reason": [why for _, why in skipped]},
+            out / SKIPPED, as_columns([sample for sample, _ in skipped]) | {"reason": [why for _, why in skipped]}
         )
         if not kept:
             raise FasError(

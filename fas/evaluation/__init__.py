@@ -3,13 +3,4 @@
 from fas.evaluation.metrics import Metrics, calibrate, eer_threshold, intervals, measure
 from fas.evaluation.scores import Scores, read_scores, write_scores
 
-__all__ = [
-    "Metrics",
-    "Scores",
-    "calibrate",
-    "eer_threshold",
-    "intervals",
-    "measure",
-    "read_scores",
-    "write_scores",
-]
+__all__ = ["Metrics", "Scores", "calibrate", "eer_threshold", "intervals", "measure", "read_scores", "write_scores"]

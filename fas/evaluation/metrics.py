@@ -9,11 +9,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from fas.errors import FasError
-from fas.evaluation.scores import Scores
+from fas.evaluation.scores import Scores, numbered
 from fas.labels import ATTACK
 
 CONFIDENCE = 0.95
 FIXED_APCERS = (0.01, 0.05, 0.1)
+THRESHOLD_RATES = ("hter", "apcer", "bpcer", "acer", "apcer_pooled")
 
 
 @dataclass(frozen=True)
@@ -47,9 +48,8 @@ class Curve:
         self.scored = ~np.isnan(scores.values)
         self.attack = scores.labels[self.scored] == ATTACK
         self.levels, self.rank = np.unique(scores.values[self.scored], return_inverse=True)
-        names: dict[str, int] = {}
-        kinds = np.array([names.setdefault(name or "attack", len(names)) for name in scores.column(species)], np.int64)
-        kinds = kinds[self.scored][self.attack]
+        named = [name or "attack" for name in scores.column(species)]
+        names, kinds = list(dict.fromkeys(named)), numbered(named)[self.scored][self.attack]
         order, rows = np.argsort(kinds, kind="stable"), np.flatnonzero(self.attack)
         groups = np.split(rows[order], np.searchsorted(kinds[order], range(1, len(names))))
         self.types = {
@@ -116,13 +116,9 @@ class Curve:
         """The headline figures; NaN where undefined."""
         found = {"auc": self.auc(), "eer": self.eer()}
         if threshold is None:
-            return found | dict.fromkeys(("hter", "apcer", "bpcer", "acer", "apcer_pooled"), math.nan)
+            return found | dict.fromkeys(THRESHOLD_RATES, math.nan)
         cut = int(np.searchsorted(self.levels, threshold))
-        worst, pooled, bpcer = (
-            max(self.by_type(cut).values(), default=math.nan),
-            self.apcer[cut],
-            self.bpcer[cut],
-        )
+        worst, pooled, bpcer = (max(self.by_type(cut).values(), default=math.nan), self.apcer[cut], self.bpcer[cut])
         return found | {
             "hter": (pooled + bpcer) / 2,
             "apcer": worst,
@@ -178,6 +174,8 @@ def intervals(
 
     Resamples in which a figure is undefined are passed over, and one subject gives no interval.
     """
+    if resamples < 1:
+        return dict.fromkeys(("auc", "eer", *THRESHOLD_RATES))
     curve, people, generator = Curve(scores, species), scores.people(), np.random.default_rng(0)
     count = int(people.max(initial=0)) + 1
     found: dict[str, list[float]] = {name: [] for name in curve.rates(threshold)}
@@ -214,10 +212,7 @@ def calibrate(scores: Scores, apcer: float, species: str = "attack_type") -> Cal
     curve = Curve(scores, species)
     if not curve.both_classes:
         raise FasError("calibration needs scores of both bona fide and attack samples")
-    recordings, needed = (
-        scores.recordings()[curve.scored],
-        math.ceil(math.log(1 - CONFIDENCE) / math.log1p(-apcer)),
-    )
+    recordings, needed = (scores.recordings()[curve.scored], math.ceil(math.log(1 - CONFIDENCE) / math.log1p(-apcer)))
     counts = {name: len(np.unique(recordings[rows])) for name, rows in curve.types.items()}
     if short := [f"{count} of {name}" for name, count in counts.items() if count < needed]:
         raise FasError(

@@ -92,13 +92,7 @@ class Results:
             return re.sub(r"[\\~^±\[*&%$#_{}]", lambda match: _LATEX.get(match[0], f"\\{match[0]}"), cell)
 
         header, *rows, mean = (" & ".join(map(text, row)) + r" \\" for row in self.rows())
-        tabular = [
-            rf"\begin{{tabular}}{{l{'r' * (len(self.rows()[0]) - 1)}}}",
-            r"\toprule",
-            header,
-            r"\midrule",
-            *rows,
-        ]
+        tabular = [rf"\begin{{tabular}}{{l{'r' * (len(self.rows()[0]) - 1)}}}", r"\toprule", header, r"\midrule", *rows]
         tabular += [r"\midrule", mean, r"\bottomrule", r"\end{tabular}}"]
         opening = [
             "% Needs booktabs and graphicx.",
@@ -112,13 +106,7 @@ class Results:
         write_file(folder / "results.md", self.markdown())
         write_file(folder / "results.tex", self.latex())
         records: list[dict[str, Any]] = [
-            {
-                "protocol": self.protocol,
-                "model": self.model,
-                "fold": fold.name,
-                "run": number,
-                "level": self.level,
-            }
+            {"protocol": self.protocol, "model": self.model, "fold": fold.name, "run": number, "level": self.level}
             | {name: None if value is None else 100 * value for name, value in run.items()}
             | self._published(fold.name)
             | {"tested": fold.tested, "population": fold.fingerprint}

@@ -1,6 +1,8 @@
 """Scores with their labels, and the files that hold them: ours, and bob's."""
 
+import itertools
 import math
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,8 +18,8 @@ from fas.tables import Table, read_table, write_table
 
 def numbered(keys: Sequence[Any]) -> np.ndarray:
     """A number for each key, the same for equal keys, in order of first appearance."""
-    numbers: dict[Any, int] = {}
-    return np.fromiter((numbers.setdefault(key, len(numbers)) for key in keys), np.int64, len(keys))
+    numbers: dict[Any, int] = defaultdict(itertools.count().__next__)
+    return np.fromiter(map(numbers.__getitem__, keys), np.int64, len(keys))
 
 
 @dataclass(frozen=True)
@@ -113,11 +115,7 @@ def read_scores(path: Path | str, bonafide_label: int | None = None) -> Scores:
     columns = {name: column for name, column in table.columns.items() if name not in ("label", "score")}
     if "is_bonafide" not in columns:
         columns["attack_type"] = table.attack_types(table.column("attack_type"))
-        return Scores(
-            np.array(table.labels(bonafide_label)),
-            _values(table),
-            columns,
-        )
+        return Scores(np.array(table.labels(bonafide_label)), _values(table), columns)
     names = {"subject": "claimed_id", "path": "test_label", "video": "video_key"}
     columns |= {ours: columns[theirs] for ours, theirs in names.items() if theirs in columns}
     return Scores(np.array(table.translate("is_bonafide", _bob_label)), -_values(table), columns, from_bob=True)

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from fas.errors import FasError, require_choice
 from fas.models.precision import compute_dtype
 from fas.nn.adapter import SAdapter, Taps
-from fas.nn.fused import FusedBlocks, fusable
+from fas.nn.fused import FusedBlocks, fusable, has_plain_branches
 from fas.ops.backends import BACKENDS, select
 from fas.ops.frozen import Layer, frozen_layers
 
@@ -56,8 +56,8 @@ def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
 class Encoder(Backbone):
     """An adapted timm ViT behind its own pixel normalisation.
 
-    It runs fused, or through its plain modules under `kernels="reference"` and for blocks that are not
-    fusable. Hooks on the blocks' layers fire only on the plain route.
+    It runs fused, or through its plain modules under `kernels="reference"`. Blocks that are not fusable run
+    as modules too, on a CPU around the kernels for their frozen branches.
     """
 
     mean: Tensor
@@ -68,6 +68,7 @@ class Encoder(Backbone):
         self.vit, self.checkpointing = vit, False
         self.image_size: tuple[int, int] = tuple(vit.patch_embed.img_size)
         self.fusable = all(fusable(block) for block in vit.blocks)
+        self.plain_branches = all(has_plain_branches(block) for block in vit.blocks)
         for name, key in (("mean", "mean"), ("deviation", "std")):
             self.register_buffer(name, torch.tensor(vit.pretrained_cfg[key]).view(3, 1, 1), persistent=False)
         self.set_kernels(kernels)
@@ -79,8 +80,8 @@ class Encoder(Backbone):
 
     def set_kernels(self, kernels: str) -> None:
         require_choice("kernels", kernels, ("auto", *BACKENDS))
-        if self.precision == "int8" and not (self.fusable and kernels in ("auto", "cpp")):
-            raise FasError("precision 'int8' needs the cpp kernels, and a backbone and adapters that they fuse")
+        if self.precision == "int8" and not (self.plain_branches and kernels in ("auto", "cpp")):
+            raise FasError("precision 'int8' needs the cpp kernels, and a ViT with the usual attention and MLP")
         self.kernels = kernels
         for module in self.modules():
             if isinstance(module, SAdapter):
@@ -91,7 +92,10 @@ class Encoder(Backbone):
         return self.vit.patch_embed.proj.weight.dtype
 
     def is_fused(self) -> bool:
-        return select(self.kernels, self.mean.device, self.dtype) != "reference" and self.fusable
+        return self._backend() != "reference" and self.fusable
+
+    def _backend(self) -> str:
+        return select(self.kernels, self.mean.device, self.dtype)
 
     def forward(self, images: Tensor, tapped: int = 0) -> Encoding:
         """The last block's taps cover at least the first `tapped` images."""
@@ -124,20 +128,23 @@ class Encoder(Backbone):
         rows = patches.to(self.dtype, memory_format=torch.contiguous_format).flatten(3).flatten(1, 2)
         return embed.norm(frozen_layers(rows, Layer(weight.flatten(1), embed.proj.bias), kernels=self.kernels))
 
-    def _fused(self, x: Tensor, tapped: int) -> tuple[Tensor, list[Taps]]:
-        vit = self.vit
+    def _kernels(self) -> FusedBlocks:
+        vit, int8 = self.vit, self.precision == "int8"
         class_token_only = type(vit) is VisionTransformer and vit.global_pool == "token"
-        int8 = self.precision == "int8"
-        run = FusedBlocks(self.kernels, self.dtype, int8, vit.num_prefix_tokens, class_token_only, self.checkpointing)
+        return FusedBlocks(self.kernels, self.dtype, int8, vit.num_prefix_tokens, class_token_only, self.checkpointing)
+
+    def _fused(self, x: Tensor, tapped: int) -> tuple[Tensor, list[Taps]]:
         with torch.autocast(x.device.type, enabled=False):  # every type in there is explicit
-            return run(list(vit.blocks), x, tapped)
+            return self._kernels()(list(self.vit.blocks), x, tapped)
 
     def _plain(self, x: Tensor) -> tuple[Tensor, list[Taps]]:
         taps: list[Taps] = []
+        kernels = self._kernels() if self.plain_branches and self._backend() == "cpp" else None
         for block in self.vit.blocks:
             if taps:
                 taps[-1] = Taps(mixed=taps[-1].mixed)  # the wide ones are read of the last block alone
             taps.append(Taps())
+            arguments = x, taps[-1], kernels.branches(block) if kernels else None
             recompute = self.checkpointing and torch.is_grad_enabled()
-            x = checkpoint(block, x, taps[-1], use_reentrant=False) if recompute else block(x, taps[-1])
+            x = checkpoint(block, *arguments, use_reentrant=False) if recompute else block(*arguments)
         return x, taps

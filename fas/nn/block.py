@@ -1,5 +1,6 @@
 """A timm block with an adapter beside each branch, in plain modules. fused.py computes the same function."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 from fas.nn.adapter import Grid, SAdapter, Taps
 
 PLACEMENTS = ("parallel", "serial", "concat")
+Branches = tuple[Callable[..., Tensor], Callable[..., Tensor]]
 
 
 @dataclass
@@ -36,12 +38,7 @@ class AdaptedBlock(nn.Module):
 
     def __init__(self, block: Any, adapters: tuple[SAdapter, SAdapter] | None, grid: PatchGrid, placement: str) -> None:
         super().__init__()
-        self.norm1, self.attn, self.ls1, self.drop_path1 = (
-            block.norm1,
-            block.attn,
-            block.ls1,
-            block.drop_path1,
-        )
+        self.norm1, self.attn, self.ls1, self.drop_path1 = (block.norm1, block.attn, block.ls1, block.drop_path1)
         self.norm2, self.mlp, self.ls2, self.drop_path2 = block.norm2, block.mlp, block.ls2, block.drop_path2
         self.adapter_attn, self.adapter_mlp = adapters or (None, None)
         self.grid, self.placement = grid, placement
@@ -49,14 +46,16 @@ class AdaptedBlock(nn.Module):
         if adapters and placement == "concat":
             self.merge_attn, self.merge_mlp = (_summing_layer(adapter.up.out_features) for adapter in adapters)
 
-    def forward(self, x: Tensor, taps: Taps | None = None, **attention_options: Any) -> Tensor:
+    def forward(self, x: Tensor, taps: Taps | None = None, branches: Branches | None = None, **options: Any) -> Tensor:
+        """`branches` stand in for the attention and the MLP. `options` are timm's, for the attention."""
+        attend, mlp = branches or (self.attn, self.mlp)
         normed = self.norm1(x)
         if taps:
             taps.normed = normed
-        branch = self.drop_path1(self.ls1(self.attn(normed, **attention_options)))
+        branch = self.drop_path1(self.ls1(attend(normed, **options)))
         x = self._add(x, normed, branch, self.adapter_attn, self.merge_attn, None)
         normed = self.norm2(x)
-        branch = self.mlp(normed)
+        branch = mlp(normed)
         if taps:
             taps.mlp = branch
         return self._add(x, normed, self.drop_path2(self.ls2(branch)), self.adapter_mlp, self.merge_mlp, taps)

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from fas.nn.adapter import SAdapter, Taps
-from fas.nn.block import AdaptedBlock
+from fas.nn.block import AdaptedBlock, Branches
 from fas.ops.attention import attention
 from fas.ops.frozen import Layer, frozen_layers
 from fas.ops.junction import MAX_WIDTH, Affine, Bottleneck, Joined, Update, junction
@@ -23,17 +23,23 @@ from fas.ops.junction import MAX_WIDTH, Affine, Bottleneck, Joined, Update, junc
 Masks = tuple[Tensor | None, Tensor | None]
 
 
-def fusable(block: AdaptedBlock) -> bool:
-    """Whether the block is made of just the layers that are fused here, as the common ViTs' are."""
-    attn, mlp, adapter = block.attn, block.mlp, block.adapter_mlp
+def has_plain_branches(block: AdaptedBlock) -> bool:
+    """Whether its attention and MLP are made of just the layers that have kernels, as the common ViTs' are."""
+    attn, mlp = block.attn, block.mlp
     if type(attn) is not timm.layers.Attention or type(mlp) is not timm.layers.Mlp:
         return False
     extras = {name for name, child in attn.named_children() if _acts(child)} - {"qkv", "proj"}
     extras |= {name for name, child in mlp.named_children() if _acts(child)} - {"fc1", "act", "fc2"}
     exact_gelu = type(mlp.act) in (nn.GELU, timm.layers.GELU) and getattr(mlp.act, "approximate", "none") == "none"
+    return not extras and (exact_gelu or _is_quick(mlp.act))
+
+
+def fusable(block: AdaptedBlock) -> bool:
+    """Whether all that lies between such branches fits the junction too."""
+    adapter = block.adapter_mlp
     return (
-        not (extras or _acts(block.drop_path1) or _acts(block.drop_path2))
-        and (exact_gelu or _is_quick(mlp.act))
+        has_plain_branches(block)
+        and not (_acts(block.drop_path1) or _acts(block.drop_path2))
         and all(isinstance(norm, nn.LayerNorm) and norm.bias is not None for norm in (block.norm1, block.norm2))
         and (adapter is None or (adapter.kind != "linear" and adapter.up.in_features <= MAX_WIDTH))
         and block.placement == "parallel"
@@ -92,7 +98,8 @@ class FusedBlocks:
 
         Only the last block's taps have the wide values. Its MLP's may cover the first `tapped` images alone.
         """
-        update, taps = Update(), list[Taps]()
+        taps: list[Taps] = []
+        update = Update()
         for block in blocks:
             if taps:
                 taps[-1] = Taps(mixed=taps[-1].mixed)
@@ -105,6 +112,10 @@ class FusedBlocks:
             taps.append(tap)
             del tap  # or its wide values would outlive the next block
         return self._join(x, update, blocks[-1].norm2, None).total, taps
+
+    def branches(self, block: AdaptedBlock) -> Branches:
+        """For a block that has plain branches but is not fusable."""
+        return lambda x: self._attend(block.attn, x.to(self.dtype)), lambda x: self._mlp(block.mlp, x.to(self.dtype))
 
     def _block(self, block: AdaptedBlock, x: Tensor, update: Update, masks: Masks) -> tuple[Tensor, Update, Taps]:
         joined = self._join(x, update, block.norm1, block.adapter_attn)
@@ -129,21 +140,14 @@ class FusedBlocks:
         hidden = self._mix(block, block.adapter_attn, joined.hidden)
         update = _update(attended, block.ls1, block.adapter_attn, hidden, masks[0])
         x, normed, hidden = self._join(joined.total, update, block.norm2, block.adapter_mlp)
-        branch = self._layers(normed, _layer(block.mlp.fc1), _layer(block.mlp.fc2), _is_quick(block.mlp.act))
+        branch = self._mlp(block.mlp, normed)
         return x, _update(branch, block.ls2, block.adapter_mlp, self._mix(block, block.adapter_mlp, hidden), masks[1])
 
     def _join(self, x: Tensor, update: Update, norm: nn.LayerNorm, adapter: SAdapter | None) -> Joined:
         down = Affine(adapter.down.weight, adapter.down.bias) if adapter else None
         prefix = min(self.prefix_tokens, x.shape[1])
         return junction(
-            x,
-            update,
-            Affine(norm.weight, norm.bias),
-            norm.eps,
-            down,
-            prefix,
-            self.dtype,
-            kernels=self.kernels,
+            x, update, Affine(norm.weight, norm.bias), norm.eps, down, prefix, self.dtype, kernels=self.kernels
         )
 
     def _mix(self, block: AdaptedBlock, adapter: SAdapter | None, hidden: Bottleneck | None) -> Bottleneck | None:
@@ -155,6 +159,9 @@ class FusedBlocks:
 
     def _layers(self, x: Tensor, first: Layer, second: Layer | None = None, quick: bool = False) -> Tensor:
         return frozen_layers(x, first, second, quick, int8=self.int8, kernels=self.kernels)
+
+    def _mlp(self, mlp: Any, normed: Tensor) -> Tensor:
+        return self._layers(normed, _layer(mlp.fc1), _layer(mlp.fc2), _is_quick(mlp.act))
 
     def _attend(self, attn: Any, normed: Tensor) -> Tensor:
         qkv = self._layers(normed, _layer(attn.qkv)).unflatten(2, (3, attn.num_heads, attn.head_dim))

@@ -36,9 +36,7 @@ def without_autocast(function: Callable[..., Tensor], first: Tensor, *rest: Any)
 
 
 def require_like(
-    operation: str,
-    device: torch.device,
-    expected: Iterable[tuple[Tensor | None, tuple[int, ...], torch.dtype]],
+    operation: str, device: torch.device, expected: Iterable[tuple[Tensor | None, tuple[int, ...], torch.dtype]]
 ) -> None:
     """Each tensor that is present has its shape and type, on `device`."""
     for tensor, shape, dtype in expected:

@@ -114,11 +114,7 @@ def _check(
     ):
         raise FasError(f"junction: an adapter must be whole, and at most {MAX_WIDTH} wide")
     wide = native.sum_dtype(dtype)
-    expected = [
-        (residual, residual.shape, wide),
-        (update.branch, residual.shape, dtype),
-        (update.scale, (dim,), wide),
-    ]
+    expected = [(residual, residual.shape, wide), (update.branch, residual.shape, dtype), (update.scale, (dim,), wide)]
     expected += [(update.keep, (batch, tokens, up_width), torch.bool)]
     for pair, shapes in (
         (update.hidden, [(batch, prefix, up_width), (batch, tokens - prefix, up_width)]),
@@ -137,10 +133,7 @@ def _dense(*tensors: Tensor | None) -> list[Any]:
 
 def _sizes(tokens: Tensor, prefix_tokens: int, up_weight: Tensor | None, down_weight: Tensor | None) -> tuple[int, ...]:
     batch, count, dim = tokens.shape
-    widths = (
-        0 if up_weight is None else up_weight.shape[1],
-        0 if down_weight is None else down_weight.shape[0],
-    )
+    widths = (0 if up_weight is None else up_weight.shape[1], 0 if down_weight is None else down_weight.shape[0])
     return batch, count, prefix_tokens, dim, *widths
 
 

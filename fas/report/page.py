@@ -59,15 +59,7 @@ def _summary(parts: dict[str, Scores], threshold: float) -> str:
         for level in ("video", "frame") if any(scores.column("video")) else ("frame",):
             m = measure(scores.at(level), threshold)
             rates = map(percent, (m.auc, m.eer, m.hter, m.apcer, m.bpcer, m.acer))
-            rows.append(
-                [
-                    f"{name}, by {level}",
-                    *rates,
-                    m.bonafide,
-                    m.attacks,
-                    m.bonafide_failures + m.attack_failures,
-                ]
-            )
+            rows.append([f"{name}, by {level}", *rates, m.bonafide, m.attacks, m.bonafide_failures + m.attack_failures])
     return _table(["", "AUC", "EER", "HTER", "APCER", "BPCER", "ACER", "bona fide", "attacks", "no face"], rows)
 
 
@@ -106,18 +98,12 @@ def _inside(model: Model, parts: dict[str, Scores], faces: bool) -> Iterator[str
             yield _figure(plots.attention(columns), "The same attention on single faces.")
     if histograms := learned_bins(model):
         yield _figure(
-            plots.bins(*histograms),
-            "The learned histogram bins: one dot for each channel and bin of each adapter.",
+            plots.bins(*histograms), "The learned histogram bins: one dot for each channel and bin of each adapter."
         )
 
 
 def write_report(
-    run: Path,
-    path: Path,
-    device: torch.device,
-    faces: bool = False,
-    weights: str | None = None,
-    notice: str = "",
+    run: Path, path: Path, device: torch.device, faces: bool = False, weights: str | None = None, notice: str = ""
 ) -> None:
     checkpoint = Checkpoint.read(run)
     settings, threshold = checkpoint.settings, checkpoint.threshold

@@ -61,13 +61,7 @@ def distributions(scores: Scores, threshold: float) -> Figure:
     scored = ~np.isnan(values)
     edges = np.histogram_bin_edges(values[scored], 40)
     for label, name in enumerate(NAMES):
-        axes.hist(
-            values[scored & (scores.labels == label)],
-            edges,
-            alpha=0.65,
-            color=CLASS_COLOURS[label],
-            label=name,
-        )
+        axes.hist(values[scored & (scores.labels == label)], edges, alpha=0.65, color=CLASS_COLOURS[label], label=name)
     axes.axvline(line, color="black", linestyle="--", label=f"threshold {threshold:.3g}")
     figure.legend(frameon=False, loc="outside lower center", ncols=3)
     return figure

@@ -91,10 +91,7 @@ def _run(fold: Fold, settings: TrainSettings, folder: Path, level: Level, at_one
     if at_one_half:
         figures["Deployable ACER at 0.5"] = measure(scores.at(level), 0.5).acer
     figures |= {"Deployable EER": ours.eer, "Deployable AUC": ours.auc}
-    return figures | {
-        "As in the literature: EER": eer,
-        "As in the literature: AUC": None if auc is None else -auc,
-    }
+    return figures | {"As in the literature: EER": eer, "As in the literature: AUC": None if auc is None else -auc}
 
 
 def _describe(settings: TrainSettings) -> str:

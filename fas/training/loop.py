@@ -19,7 +19,7 @@ from fas.data.manifest import by_class
 from fas.data.splits import split_source
 from fas.errors import FasError
 from fas.evaluation.metrics import eer_threshold, measure
-from fas.evaluation.scores import Scores, write_scores
+from fas.evaluation.scores import Scores, read_scores, write_scores
 from fas.files import locked
 from fas.labels import ATTACK, NAMES
 from fas.models import build_model
@@ -89,6 +89,7 @@ class Trainer:
             Step(self.model, self.sampler.labels, self.layout, settings.lr, team.size > 1) if trainable else None
         )
         self.progress, self.best = Progress(identity), dict[str, Tensor]()
+        self.best_scores: dict[str, Scores] = {}  # by file, if this process took them
         if stored:
             self.progress, groups = stored
             require_same(folder, self.progress.identity, identity)
@@ -196,26 +197,21 @@ class Trainer:
 
     def _validate(self) -> dict[str, float | None]:
         """Keeps the weights if they are the best so far. Each class counts for half of the loss."""
-        progress, loss, threshold, found = self.progress, None, None, {}
+        progress, loss, threshold, found, scores = self.progress, None, None, {}, {}
         if self.validation:
             margins = sample_margins(self.model, self.validation, self.team)
-            scores = as_scores(self.validation, probabilities(margins))
-            attack = scores.labels == ATTACK
+            held = scores[VALIDATION_SCORES] = as_scores(self.validation, probabilities(margins))
+            attack = held.labels == ATTACK
             loss = float(np.logaddexp(0, -margins[attack]).mean() + np.logaddexp(0, margins[~attack]).mean()) / 2
-            threshold, found = (
-                eer_threshold(scores),
-                {"validation_loss": loss, "validation_eer": measure(scores).eer},
-            )
+            threshold, found = eer_threshold(held), {"validation_loss": loss, "validation_eer": measure(held).eer}
+        if self.task.watch and self.task.target:
+            scores[TARGET_SCORES] = score(self.model, self.task.target, self.team)
+            watched = measure(scores[TARGET_SCORES].at(self.task.watch))
+            found |= {"target_eer": watched.eer, "target_auc": watched.auc}
         if loss is None or progress.best_loss is None or loss < progress.best_loss:
             self.best = {name: p.detach().to("cpu", copy=True) for name, p in self.model.trainable().items()}
-            progress.best_step, progress.best_loss, progress.threshold = (
-                progress.step,
-                loss,
-                0.5 if threshold is None else threshold,
-            )
-        if self.task.watch and self.task.target:
-            watched = measure(score(self.model, self.task.target, self.team).at(self.task.watch))
-            found |= {"target_eer": watched.eer, "target_auc": watched.auc}
+            self.best_scores, progress.best_step, progress.best_loss = scores, progress.step, loss
+            progress.threshold = 0.5 if threshold is None else threshold
         return found
 
     def _checkpoint(self) -> Checkpoint:
@@ -238,21 +234,28 @@ class Trainer:
         # An unchanged model is left alone, since its threshold may have been calibrated since.
         current = (self.folder / MODEL).exists() and Checkpoint.read(self.folder).step == self.progress.best_step
         if self.progress.best_step is not None and not current:
+            for name in (VALIDATION_SCORES, TARGET_SCORES):  # an earlier model's
+                (self.folder / name).unlink(missing_ok=True)
             self._checkpoint().write(self.folder)
 
     def _finish(self) -> tuple[Checkpoint, Scores | None]:
         set_weights(self.model, self.best)
-        target = None
-        for name, data in (
-            (VALIDATION_SCORES, Dataset(self.validation, self.task.source.crop)),
-            (TARGET_SCORES, self.task.target),
-        ):
-            target = score(self.model, data, self.team) if data and data.samples else None
-            if target and self.recorder:
-                write_scores(self.folder / name, target)
+        scores, validation = self.best_scores, Dataset(self.validation, self.task.source.crop)
+        for name, data in ((VALIDATION_SCORES, validation), (TARGET_SCORES, self.task.target)):
+            if data and data.samples:
+                scores[name] = scores.get(name) or self._stored_scores(name, data) or score(self.model, data, self.team)
+                if self.recorder:
+                    write_scores(self.folder / name, scores[name])
         checkpoint = Checkpoint.read(self.folder) if self.recorder else self._checkpoint()
         log.info(
             f"Kept step {checkpoint.step}, with threshold {checkpoint.threshold:.4g} "
             f"({checkpoint.threshold_source}), in {self.folder}"
         )
-        return checkpoint, target
+        return checkpoint, scores.get(TARGET_SCORES)
+
+    def _stored_scores(self, name: str, data: Dataset) -> Scores | None:
+        """A resumed protocol comes through all its finished runs, whose identity vouches for their targets too."""
+        path = self.folder / name
+        stored = self.team.gather(read_scores(path) if self.task.watch and self.recorder and path.exists() else None)[0]
+        rows = data.samples + data.faceless
+        return as_scores(rows, stored.values) if stored and len(stored.values) == len(rows) else None

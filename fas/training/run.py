@@ -31,8 +31,7 @@ def write_tensors(path: Path, tensors: dict[str, Tensor], facts: dict[str, Any])
     """Each fact is a JSON value in the file's metadata."""
     metadata = {name: json.dumps(value) for name, value in {"format": FORMAT, **facts}.items()}
     write_file(
-        path,
-        safetensors.torch.save({name: t.detach().cpu().contiguous() for name, t in tensors.items()}, metadata),
+        path, safetensors.torch.save({name: t.detach().cpu().contiguous() for name, t in tensors.items()}, metadata)
     )
 
 
@@ -99,10 +98,7 @@ class Checkpoint:
         """The model, ready to score. `weights` is a local file of the backbone's."""
         with torch.random.fork_rng([]):
             model = build_model(
-                dataclasses.replace(self.settings, weights=weights or self.local_weights()),
-                kernels,
-                precision,
-                device,
+                dataclasses.replace(self.settings, weights=weights or self.local_weights()), kernels, precision, device
             )
         self.load_into(model)
         return model.eval()

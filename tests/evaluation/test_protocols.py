@@ -114,7 +114,7 @@ def run_mico(folder, make, *preparing):
     ]
 
 
-def test_mico_from_downloads_to_tables(tmp_path, crops):
+def test_mico_from_downloads_to_tables(tmp_path, crops, monkeypatch):
     command = run_mico(tmp_path, trees.clip, "--cropped")
     table = fas_command(*command, "--seeds", 2).out
     assert all(
@@ -132,6 +132,7 @@ def test_mico_from_downloads_to_tables(tmp_path, crops):
     rows = list(csv.DictReader((tmp_path / "out/results.csv").open()))
     assert len(rows) == 8
     assert all(float(row["As in the literature: EER"]) <= float(row["Deployable EER"]) for row in rows)
+    monkeypatch.setattr("fas.training.scoring.margins", lambda *_: pytest.fail("a finished run was scored again"))
     again = fas_command(*command, "--seeds", 2)
     assert (again.out, again.err.count("already at step 6")) == (table, 8)
     assert "holds another run" in refused(*command, "--adapter.kind", "convpass")

@@ -121,6 +121,18 @@ def test_other_blocks_train_through_their_plain_modules(settings):
 
 
 @pytest.mark.parametrize(
+    "adapter", [{"kind": "linear"}, {"placement": "serial"}, {"placement": "concat"}, {"width": 16, "bins": 8}]
+)
+def test_unfused_adapters_compute_the_same_around_the_frozen_kernels(adapter):
+    model, images = tiny(adapter=adapter), torch.rand(4, 3, 32, 32)
+    model.encoder.checkpointing = True
+    with model.encoder.vit.blocks[0].mlp.register_forward_hook(lambda *_: pytest.fail("the plain MLP ran")):
+        found = step(model, images)
+    model.encoder.set_kernels("reference")
+    torch.testing.assert_close(found, step(model, images))
+
+
+@pytest.mark.parametrize(
     "precision",
     ["fp32", "bf16", "fp16", pytest.param("int8", marks=pytest.mark.skipif(not has_int8(), reason="needs VNNI"))],
 )

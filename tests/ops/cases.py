@@ -64,12 +64,7 @@ def call_layers(x, *, kernels, hidden=24, quick=False, int8=False):
         constant(shape, x.device, x.dtype) for shape in [(hidden or 9, dim), (hidden or 9,), (dim, hidden)]
     )
     return frozen_layers(
-        x,
-        Layer(first, first_bias),
-        Layer(second, None) if hidden else None,
-        quick,
-        int8=int8,
-        kernels=kernels,
+        x, Layer(first, first_bias), Layer(second, None) if hidden else None, quick, int8=int8, kernels=kernels
     )
 
 

@@ -30,8 +30,7 @@ class TestJunction:
         check(call_junction, backend, junction_inputs(1 if backend.emulated else 3, dtype, 50, 1, 192))
 
     @pytest.mark.parametrize(
-        "without",
-        [("scale", "keep"), ("branch", "hidden", "up", "keep"), ("down",), ("hidden", "up", "keep", "down")],
+        "without", [("scale", "keep"), ("branch", "hidden", "up", "keep"), ("down",), ("hidden", "up", "keep", "down")]
     )
     def test_absent_parts(self, use_backend, name, without):
         check(partial(call_junction, without=without), use_backend(name), junction_inputs(2, torch.float32))
@@ -66,11 +65,7 @@ def test_attention(use_backend, name, dtype, shape):
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(("hidden", "quick"), [(0, False), (67, False), (132, False), (132, True)])
 def test_layers(use_backend, name, dtype, hidden, quick):
-    check(
-        partial(call_layers, hidden=hidden, quick=quick),
-        use_backend(name),
-        [torch.randn(3, 99, 20).to(dtype) / 2],
-    )
+    check(partial(call_layers, hidden=hidden, quick=quick), use_backend(name), [torch.randn(3, 99, 20).to(dtype) / 2])
 
 
 def test_layers_of_any_shape():

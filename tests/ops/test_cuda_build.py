@@ -28,10 +28,7 @@ def test_the_kernels_run_clean(sanitizers, tmp_path):
 
 def test_a_removed_barrier_is_found(tmp_path):
     csrc = shutil.copytree(CSRC, tmp_path / "csrc")
-    kernel, barrier = (
-        csrc / "cuda/histogram.cuh",
-        "__syncthreads();  // a window reads what other threads put",
-    )
+    kernel, barrier = (csrc / "cuda/histogram.cuh", "__syncthreads();  // a window reads what other threads put")
     assert kernel.read_text().count(barrier) == 1
     kernel.write_text(kernel.read_text().replace(barrier, ""))
     assert "ThreadSanitizer: data race" in sanitize("thread", tmp_path, csrc).stderr

@@ -25,10 +25,7 @@ def check(backend, tokens):
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("shared_mean", [0, 10])
 def test_accuracy(every_backend, shape, dtype, shared_mean):
-    check(
-        every_backend,
-        (torch.randn(shape) + shared_mean * torch.randn(shape[-1])).to(every_backend.device, dtype),
-    )
+    check(every_backend, (torch.randn(shape) + shared_mean * torch.randn(shape[-1])).to(every_backend.device, dtype))
 
 
 @pytest.mark.parametrize(

@@ -67,12 +67,7 @@ def compile_launch(kernel, arguments, constants, capability):
         usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin], text=True)
     registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
     tensor_cores = "mma" in compiled.asm["ptx"]
-    return {
-        "registers": registers,
-        "spilled": stack,
-        "shared": compiled.metadata.shared,
-        "tensor_cores": tensor_cores,
-    }
+    return {"registers": registers, "spilled": stack, "shared": compiled.metadata.shared, "tensor_cores": tensor_cores}
 
 
 def main(capability):

@@ -200,8 +200,9 @@ def test_without_a_network_it_says_which_weights_and_takes_a_file(crops, tmp_pat
     notes = finish(fas_process(*command, env=offline), 1)
     assert "timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k" in notes and "--weights FILE" in notes
     safetensors.torch.save_file(
-        timm.create_model("vit_tiny_patch16_224", pretrained=True).state_dict(), tmp_path / "w.safetensors"
+        timm.create_model("vit_tiny_patch16_224", pretrained=True).state_dict(), tmp_path / "blob"
     )
+    (tmp_path / "w.safetensors").symlink_to("blob")  # as in the hub's cache
     finish(fas_process(*command, "--weights", tmp_path / "w.safetensors", env=offline))
     (tmp_path / "w.safetensors").unlink()  # the download is recognised as the same weights
     assert fas_command("evaluate", tmp_path / "run", crops, "--json").json["attacks"] == 30

@@ -1,5 +1,6 @@
 import dataclasses
 import shutil
+import sys
 
 import numpy as np
 import pytest
@@ -34,11 +35,13 @@ def test_a_run_learns_and_keeps_its_best_checkpoint(trained, crops):
 
 
 def test_cpp_and_reference_follow_one_loss_curve(crops, tmp_path):
+    """At the paper's rate. At ten times that, one unit of rounding takes even the reference 2% off its own curve."""
     for kernels in ("cpp", "reference"):
         fas_command(
-            "train", crops, "--out", tmp_path / kernels, *QUICK, "--steps", 50, "--kernels", kernels, "--lr", 1e-3
+            "train", crops, "--out", tmp_path / kernels, *QUICK, "--steps", 50, "--kernels", kernels, "--lr", 1e-4
         )
     np.testing.assert_allclose(losses(tmp_path / "cpp"), losses(tmp_path / "reference"), rtol=1e-3)
+    assert losses(tmp_path / "cpp")[-5:].mean() < 0.8 * losses(tmp_path / "cpp")[:5].mean()
 
 
 @pytest.mark.parametrize("options", [[], ["--precision", "fp16"], ["--method", "s-cptl", "--prompts.depth", 1]])
@@ -49,6 +52,15 @@ def test_resuming_and_workers_change_no_bit(crops, tmp_path, options):
     assert "Resuming at step 4" in fas_command(*command, tmp_path / "parts", "--steps", 8).err
     assert_same_run(tmp_path / "whole", tmp_path / "parts")
     assert read_log(tmp_path / "whole") == read_log(tmp_path / "parts")
+
+
+def test_a_better_checkpoint_takes_the_old_ones_scores_away(crops, tmp_path, monkeypatch):
+    command = "train", crops, *QUICK, "--target", "c", "--out", tmp_path, "--steps"
+    fas_command(*command, 1)
+    assert len(list(tmp_path.glob("scores-*"))) == 2
+    monkeypatch.setattr(loop.Trainer, "_finish", lambda _: sys.exit(9))
+    fas_command(*command, 20, status=9)
+    assert stored(tmp_path)[1]["step"] > 1 and not list(tmp_path.glob("scores-*"))
 
 
 def test_accumulation_follows_the_whole_batch(crops, tmp_path):

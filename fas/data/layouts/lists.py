@@ -109,9 +109,4 @@ def ssdg_json(source: Path, root: Path | None) -> list[Sample]:
     return samples
 
 
-LISTS = {
-    "folders": class_folders,
-    "s-adapter-csv": s_adapter_csv,
-    "flip-txt": flip_txt,
-    "ssdg-json": ssdg_json,
-}
+LISTS = {"folders": class_folders, "s-adapter-csv": s_adapter_csv, "flip-txt": flip_txt, "ssdg-json": ssdg_json}

@@ -18,13 +18,9 @@ Match = re.Match[str]
 
 
 def _oulu(m: Match) -> Fields:
-    kind, instrument = {
-        "1": ("", ""),
-        "2": ("print", 1),
-        "3": ("print", 2),
-        "4": ("replay", 1),
-        "5": ("replay", 2),
-    }[m[4]]
+    kind, instrument = {"1": ("", ""), "2": ("print", 1), "3": ("print", 2), "4": ("replay", 1), "5": ("replay", 2)}[
+        m[4]
+    ]
     return {
         "split": m[1].lower(),
         "video": m[2],
@@ -51,13 +47,7 @@ def _casia_fasd(m: Match) -> Fields:
 def _replay_attack(m: Match) -> Fields:
     """fixed/ and hand/ hold the same names. Only attack_print is paper, whatever else says "photo"."""
     kind = {None: "", "print": "print"}.get(m[3], "replay")
-    return {
-        "split": SPLITS[m[1]],
-        "video": m[2],
-        "subject": m[4],
-        "attack_type": kind,
-        "instrument": m[3] or "",
-    }
+    return {"split": SPLITS[m[1]], "video": m[2], "subject": m[4], "attack_type": kind, "instrument": m[3] or ""}
 
 
 def _msu(m: Match) -> Fields:
@@ -174,12 +164,9 @@ def _surf_lists(root: Path, samples: list[Sample]) -> list[Sample]:
 
 def _cefa(m: Match) -> Fields:
     """A subject is an ethnicity and a number."""
-    kind, instrument = {
-        "1": ("", ""),
-        "2": ("print", "cloth"),
-        "3": ("print", "photo"),
-        "4": ("replay", "screen"),
-    }[m[4]]
+    kind, instrument = {"1": ("", ""), "2": ("print", "cloth"), "3": ("print", "photo"), "4": ("replay", "screen")}[
+        m[4]
+    ]
     split = "train" if int(m[3]) < 200 else "dev" if int(m[3]) < 300 else "test"
     return {
         "video": m[1],
@@ -234,13 +221,7 @@ WMCA_CATEGORIES = {  # type, then instruments. The type digit alone is not the c
 
 def _wmca(m: Match) -> Fields:
     kind = next(name for name, codes in WMCA_CATEGORIES.items() if re.fullmatch(codes, m[3]))
-    return {
-        "video": m[1],
-        "subject": m[2],
-        "attack_type": kind,
-        "instrument": m[3] if kind else "",
-        "box": "trim",
-    }
+    return {"video": m[1], "subject": m[2], "attack_type": kind, "instrument": m[3] if kind else "", "box": "trim"}
 
 
 def _wmca_lists(root: Path, samples: list[Sample]) -> list[Sample]:

@@ -1,0 +1,47 @@
+"""How long training from files waits for its batches."""
+
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+from models import ours
+from report import Row, options, publish
+from timing import wait
+
+from fas.data.batches import Sampler
+from fas.data.manifest import read_manifest
+from fas.data.simulate import write_simulated_data
+from fas.memory import keep_freed_memory
+from fas.models.base import StyleLayout
+from fas.settings import TrainSettings
+from fas.training.scoring import default_workers
+from fas.training.step import EAGER_STEPS, Step
+
+
+def waiting(folder: Path, device: torch.device) -> Iterator[Row]:
+    sampler = Sampler(read_manifest(write_simulated_data(folder / "frames")), TrainSettings(batch_size=16))
+    for name, steps in (("tiny", 20), ("base", 4)):
+        step = Step(ours(name, device), sampler.labels, StyleLayout(4, sampler.each), lr=1e-4)
+        batches = sampler.batches(
+            range(EAGER_STEPS + 1 + steps), (224, 224), default_workers(device), device.type == "cuda"
+        )
+        for _ in range(EAGER_STEPS + 1):
+            step(next(batches))
+        waited, start = 0.0, time.perf_counter()
+        for _ in range(steps):
+            waited -= time.perf_counter()
+            batch = next(batches)
+            waited += time.perf_counter()
+            step(batch)
+            wait(device)
+        total = time.perf_counter() - start
+        yield {"model": name, "steps": steps, "s": total, "% waiting": 100 * waited / total}
+
+
+if __name__ == "__main__":
+    given = options(__doc__).parse_args()
+    keep_freed_memory()
+    with tempfile.TemporaryDirectory() as scratch:
+        publish("data_wait", list(waiting(Path(scratch), given.device)), given)
