@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from models import autocast, ours, parse, peer, timing_row
+from models import autocast, ours, parse, peer, require_agreement, timing_row
 from report import Row, publish
 from timing import Job, peak_bytes, race
 
@@ -38,7 +38,8 @@ def _measure(name: str, size: int, arguments: argparse.Namespace) -> Iterator[Ro
         jobs["bare ViT"] = job(peer(name, model, adapters=False).eval(), dtype)
     jobs["ours"] = job(model)
     if device.type == "cpu" and has_int8():
-        jobs["ours, int8"] = job(ours(name, device, precision="int8").eval())
+        require_agreement(name, quantized := ours(name, device, precision="int8"), plain)
+        jobs["ours, int8"] = job(quantized)
 
     times = race(jobs, device, arguments.rounds * (3 if size == 1 else 1), burst=0.1)
     for label in times:

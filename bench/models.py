@@ -49,12 +49,16 @@ def peer(name: str, model: Model, adapters: bool = True) -> PlainVit:
     plain = (PlainCptl() if name == "s-cptl" else PlainVit(str(MODELS[name]), adapters)).to(model.device)
     if adapters:
         plain.copy(model)
-        images = torch.rand(2, 3, 224, 224, device=model.device)
-        with torch.no_grad():
-            found, expected = model.eval()(images), plain.eval()(images)
-        if not (found - expected).abs().max() <= 0.05 * expected.abs().max():
-            raise SystemExit(f"{name}: our logits {found.tolist()} are not plain PyTorch's {expected.tolist()}")
+        require_agreement(name, model, plain)
     return plain
+
+
+@torch.no_grad()
+def require_agreement(name: str, model: Model, plain: PlainVit) -> None:
+    images = torch.rand(2, 3, 224, 224, device=model.device)
+    found, expected = model.eval()(images), plain.eval()(images)
+    if not (found - expected).abs().max() <= 0.05 * expected.abs().max():
+        raise SystemExit(f"{name}: our logits {found.tolist()} are not plain PyTorch's {expected.tolist()}")
 
 
 def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:

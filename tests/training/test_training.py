@@ -40,7 +40,7 @@ def test_cpp_and_reference_follow_one_loss_curve(crops, tmp_path):
         fas_command(
             "train", crops, "--out", tmp_path / kernels, *QUICK, "--steps", 50, "--kernels", kernels, "--lr", 1e-4
         )
-    np.testing.assert_allclose(losses(tmp_path / "cpp"), losses(tmp_path / "reference"), rtol=1e-3)
+    np.testing.assert_allclose(losses(tmp_path / "cpp"), losses(tmp_path / "reference"), rtol=1e-5)
     assert losses(tmp_path / "cpp")[-5:].mean() < 0.8 * losses(tmp_path / "cpp")[:5].mean()
 
 
