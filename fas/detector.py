@@ -12,7 +12,7 @@ import torch
 from PIL import Image, ImageDraw
 
 from fas.data.batches import prefetched
-from fas.data.camera import newest_frames
+from fas.data.camera import fresh_frames
 from fas.data.faces import Box, cut, find_faces, load_detector
 from fas.data.images import as_rgb, is_video, model_input, read_image
 from fas.data.video import all_frames, spaced_frames
@@ -107,14 +107,14 @@ class Detector:
                 yield next(stills) if isinstance(result, list) else result
 
     def watch(self, camera: str = "/dev/video0") -> Iterator[Prediction]:
-        """A prediction for a Video4Linux camera's newest frame, each time that the caller asks for one."""
-        return (self.predict(image) for image in newest_frames(camera))
+        """A prediction for a Video4Linux camera's next frame, each time that the caller asks for one."""
+        return (self.predict(image) for image in fresh_frames(camera))
 
     def annotate(self, image: Image.Image, prediction: Prediction) -> Image.Image:
         image, size = as_rgb(image).copy(), max(12, min(image.size) // 30)
         draw = ImageDraw.Draw(image)
         for face in prediction.faces:
-            verdict, colour = ("attack", "red") if face.score >= self.threshold else ("bonafide", "lime")
+            colour = "red" if (verdict := self._verdict(face.score)) == "attack" else "lime"
             draw.rectangle(face.box, outline=colour, width=size // 6)
             place = face.box[0], max(0, face.box[1] - size * 1.3)
             draw.text(place, f"{verdict} {face.score:.2f}", colour, font_size=size, stroke_width=1, stroke_fill="black")

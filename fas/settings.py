@@ -145,10 +145,24 @@ class ModelSettings(Checked):
     def __post_init__(self) -> None:
         super().__post_init__()
         require_choice("method", self.method, METHODS)
-        for name in METHODS[self.method].foreign:
-            given, default = (functools.reduce(getattr, name.split("."), of) for of in (self, ModelSettings))
-            if given != default:
-                raise FasError(f"{name} does not apply to method {self.method}")
+        for name in filter(self._is_changed, METHODS[self.method].foreign):
+            raise FasError(f"{name} does not apply to method {self.method}")
+
+    def _is_changed(self, name: str) -> bool:
+        given, default = (functools.reduce(getattr, name.split("."), of) for of in (self, ModelSettings))
+        return given != default
+
+    def ignored(self) -> list[str]:
+        """The changed settings that this kind of adapter, or this variant, never reads."""
+        kind, variant = self.adapter.kind, self.prompts.variant
+        read = {
+            "weights": self.pretrained,
+            "adapter.bins": kind == "s-adapter",
+            "adapter.theta": kind in ("s-adapter", "no-histogram"),
+            "prompts.depth": variant in ("full", "ptl", "ptl-ad", "ad-hsam"),
+            "prompts.alpha": variant in ("full", "ad-hsam"),
+        }
+        return [name for name, used in read.items() if not used and self._is_changed(name)]
 
     @property
     def backbone_name(self) -> str:

@@ -45,6 +45,8 @@ def predict(
     detector, failed = runtime.load(run), False
     detector.threshold = detector.threshold if threshold is None else threshold
     if len(inputs) == 1 and inputs[0].is_char_device():
+        if annotate or every_frame or frame_scores:
+            raise FasError("--annotate, --every-frame and --frame-scores are for files, not for a camera")
         for number, prediction in enumerate(detector.watch(str(inputs[0]))):
             _print(f"{inputs[0]}#{number}", prediction, json)
         return 0

@@ -50,6 +50,8 @@ def evaluate(
     from fas.training.scoring import score
     from fas.training.seen import trained_on
 
+    if bob and not scores:
+        raise FasError("--bob is a form of the --scores file, so it needs one")
     if scores:
         require_distinct(scores, manifest, manifest / "manifest.csv", run, *run.glob("*.safetensors"))
     detector = runtime.load(run)

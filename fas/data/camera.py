@@ -1,39 +1,40 @@
-"""A camera's newest frame. Its driver hands out the oldest first, so a slow reader would judge the past."""
+"""A camera's frames as they are filmed. Its driver hands out the oldest first, so a slow reader would lag."""
 
 import queue
 import threading
 from collections.abc import Iterator
-from contextlib import suppress
 
 from PIL import Image
 
-from fas.data.video import all_frames
+from fas.data.video import pictures
 
 
-def newest_frames(camera: str) -> Iterator[Image.Image]:
-    """Frames that arrive while the caller is busy are dropped, all but the last."""
-    newest: queue.Queue[Image.Image | Exception | None] = queue.Queue(1)
-    closed = threading.Event()
+def fresh_frames(camera: str) -> Iterator[Image.Image]:
+    """Each frame arrives after it is asked for. Those in between are dropped."""
+    answers: queue.SimpleQueue[Image.Image | Exception | None] = queue.SimpleQueue()
+    wanted, closed = threading.Event(), threading.Event()
 
     def read() -> None:
         try:
-            for _, image in all_frames(camera, camera=True):
+            for picture in pictures(camera, threads=1, camera=True):
                 if closed.is_set():
                     return
-                with suppress(queue.Empty):
-                    newest.get_nowait()
-                newest.put(image)
-            newest.put(None)
+                if wanted.is_set():
+                    wanted.clear()
+                    answers.put(picture())
+            answers.put(None)
         except Exception as error:  # for the caller's thread to raise
-            newest.put(error)
+            answers.put(error)
 
     reader = threading.Thread(target=read, daemon=True)
+    wanted.set()
     reader.start()
     try:
-        while (item := newest.get()) is not None:
-            if isinstance(item, Exception):
-                raise item
-            yield item
+        while (answer := answers.get()) is not None:
+            if isinstance(answer, Exception):
+                raise answer
+            yield answer
+            wanted.set()
     finally:
         closed.set()
         reader.join(1)  # so that the camera is free again, unless it has stalled

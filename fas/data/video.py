@@ -26,6 +26,10 @@ def evenly_spaced(total: int, count: int) -> list[int]:
     return [(2 * part + 1) * total // (2 * count) for part in range(count)]
 
 
+def _is_hdf5(source: str) -> bool:
+    return source.lower().endswith(".hdf5")
+
+
 def _require_within_limits(source: str, pixels: int, frames: int) -> None:
     if pixels > MAX_PIXELS or frames > MAX_FRAMES:
         raise FasError(f"{source} is past the limit of 8192 x 4320 pixels or {MAX_FRAMES:,} frames")
@@ -58,15 +62,20 @@ def _whole_packets(container: Any, stream: Any) -> Iterator[Any]:
     return (packet for packet in container.demux(stream) if packet.size and not packet.is_corrupt)
 
 
-def _decoded(source: str, threads: int, camera: bool = False) -> Iterator[Callable[[], Image.Image]]:
+def pictures(source: str, threads: int = 0, camera: bool = False) -> Iterator[Callable[[], Image.Image]]:
     """A maker of the picture, for every frame that decodes. A damaged packet is passed over."""
     import av
 
     with _opened(source, camera) as (container, stream):
-        stream.thread_type, stream.thread_count = "AUTO", threads
+        stream.thread_type, stream.thread_count, count = "AUTO", threads, 0
         for packet in itertools.chain(_whole_packets(container, stream), [None]):
             with suppress(av.InvalidDataError):
-                yield from (partial(_as_shown, frame, _pixel_shape(stream)) for frame in stream.decode(packet))
+                for frame in stream.decode(packet):
+                    count += 1
+                    _require_within_limits(source, 0, 0 if camera else count)
+                    yield partial(_as_shown, frame, _pixel_shape(stream))
+    if not count:
+        raise FasError(f"cannot read {source}: no frame decodes")
 
 
 def _pixel_shape(stream: Any) -> Fraction | int:
@@ -87,10 +96,10 @@ def _as_shown(frame: Any, pixel_shape: Fraction | int) -> Image.Image:
     return image.rotate(round(frame.rotation / 90) * 90, expand=True)
 
 
-def all_frames(source: str, camera: bool = False) -> Frames:
-    if source.lower().endswith(".hdf5"):
+def all_frames(source: str) -> Frames:
+    if _is_hdf5(source):
         return _hdf5_frames(source, MAX_FRAMES)
-    return enumerate(picture() for picture in _decoded(source, 1 if camera else 0, camera))
+    return enumerate(picture() for picture in pictures(source))
 
 
 def spaced_frames(source: str, count: int, threads: int = 0) -> Iterator[tuple[int, Image.Image] | None]:
@@ -99,7 +108,7 @@ def spaced_frames(source: str, count: int, threads: int = 0) -> Iterator[tuple[i
     Headers miscount and seeks are inexact, so the spacing rests on the number of packets, and decoding
     checks it. Where fewer frames decode, this yields None, to say "start again", and then the right ones.
     """
-    if source.lower().endswith(".hdf5"):
+    if _is_hdf5(source):
         yield from _hdf5_frames(source, count)
         return
     with _opened(source) as (container, stream):
@@ -107,11 +116,9 @@ def spaced_frames(source: str, count: int, threads: int = 0) -> Iterator[tuple[i
     _require_within_limits(source, 0, total)  # not every header states a length
     for _ in range(2):
         wanted, decoded = set(evenly_spaced(total, count)), 0
-        for decoded, picture in enumerate(_decoded(source, threads), 1):
+        for decoded, picture in enumerate(pictures(source, threads), 1):
             if decoded - 1 in wanted:
                 yield decoded - 1, picture()
-        if not decoded:
-            raise FasError(f"cannot read {source}: no frame decodes")
         if decoded == total:
             return
         total = decoded
@@ -150,7 +157,7 @@ def write_video(path: Path, frames: Iterator[Image.Image], rate: Fraction | int)
 
 
 def frame_rate(source: str) -> Fraction | int:
-    if source.lower().endswith(".hdf5"):
+    if _is_hdf5(source):
         return 25
     with _opened(source) as (_, stream):
         return Fraction(stream.average_rate or 25).limit_denominator(1001)

@@ -142,7 +142,7 @@ class Encoder(Backbone):
         kernels = self._kernels() if self.plain_branches and self._backend() == "cpp" else None
         for block in self.vit.blocks:
             if taps:
-                taps[-1] = Taps(mixed=taps[-1].mixed)  # the wide ones are read of the last block alone
+                taps[-1].normed = taps[-1].mlp = None  # the wide ones are read of the last block alone
             taps.append(Taps())
             arguments = x, taps[-1], kernels.branches(block) if kernels else None
             recompute = self.checkpointing and torch.is_grad_enabled()

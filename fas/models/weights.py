@@ -37,12 +37,18 @@ def explaining_absence(name: str, source: str | None, file: str | None) -> Itera
 
 
 class Unfilled(TorchFunctionMode):
-    """Layers built under it draw no start values. That takes seconds, for weights that are about to be replaced."""
+    """Layers built under it draw no start values. That takes seconds, for weights that are about to be replaced.
+
+    Each such weight begins with a NaN, which stays if nothing replaces it.
+    """
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in (nn.init.kaiming_uniform_, nn.init.normal_):
             return kwargs["tensor"]
-        return func(*args, **(kwargs or {}))
+        result = func(*args, **(kwargs or {}))
+        if func is torch.empty and result.is_floating_point():
+            result.detach().view(-1)[:1] = torch.nan
+        return result
 
 
 def load_vit(settings: ModelSettings, file: str | None = None, classes: int = 0) -> Any:
@@ -73,6 +79,9 @@ def load_vit(settings: ModelSettings, file: str | None = None, classes: int = 0)
     with explaining_absence(name, outline.pretrained_cfg.get("hf_hub_id", "timm"), file), Unfilled():
         options.pop("depth", None)
         vit: Any = timm.create_model(name, pretrained=True, **options)
+        # Once the classifier is dropped, timm lets any weight be missing.
+        if lacking := [key for key, weight in vit.named_parameters() if weight.flatten()[:1].isnan().any()]:
+            raise RuntimeError(f"it lacks {len(lacking)} of them, such as {lacking[0]}")
     vit.blocks = vit.blocks[: settings.depth]
     return vit
 

@@ -102,7 +102,7 @@ class FusedBlocks:
         update = Update()
         for block in blocks:
             if taps:
-                taps[-1] = Taps(mixed=taps[-1].mixed)
+                taps[-1].normed = taps[-1].mlp = None
             run: Any = self._block
             if block is blocks[-1] and self.class_token_only:
                 run = partial(self._last_block, tapped=tapped)
@@ -110,7 +110,6 @@ class FusedBlocks:
                 run = partial(checkpoint, run, use_reentrant=False, preserve_rng_state=False)
             x, update, tap = run(block, x, update, _masks(block, x))
             taps.append(tap)
-            del tap  # or its wide values would outlive the next block
         return self._join(x, update, blocks[-1].norm2, None).total, taps
 
     def branches(self, block: AdaptedBlock) -> Branches:

@@ -1,7 +1,7 @@
 """One frozen layer on a CPU: its matrix product, bias and activation.
 
-With AVX512-BF16 and no AMX, our own kernel does all of it in one pass. Otherwise oneDNN takes the product,
-through torch, and a pass of ours ends it.
+With AVX512-BF16 and no AMX, our own kernel does all of it in one pass. Otherwise torch takes the product,
+with oneDNN and a packed weight where it can, and a pass of ours ends it.
 """
 
 import functools
@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fas.ops import native
+from fas.ops.checks import without_autocast
 from fas.ops.packing import packed
 
 PANEL = 64  # outputs, as in csrc/cpu/linear.cpp
@@ -49,7 +50,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None, ending: Ending, slope
         y = x.new_empty((*x.shape[:-1], outputs))
         tokens, ranges = x.new_empty((rows, inputs), dtype=torch.uint8), x.new_empty((rows, 2), dtype=torch.float32)
         native.cpu("quantize", x, tokens, ranges, rows, inputs, dtype)
-        unscaled = torch.ones(1, dtype=torch.float32), torch.zeros(1, dtype=torch.long)
+        unscaled = x.new_ones(1, dtype=torch.float32), x.new_zeros(1, dtype=torch.long)
         x = torch.ops.onednn.qlinear_pointwise.default(
             tokens, 1.0, 0, codes, *unscaled, None, 1.0, 0, torch.float32, "none", [], ""
         )
@@ -65,7 +66,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None, ending: Ending, slope
 
 def _product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if not _onednn_runs(weight.dtype):
-        return F.linear(x, weight, bias)
+        return without_autocast(F.linear, x, weight, bias)
     return torch.ops.mkldnn._linear_pointwise.default(x, packed(weight, _for_onednn), bias, "none", [], "")
 
 

@@ -4,7 +4,7 @@ import dataclasses
 import hashlib
 import math
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -136,6 +136,8 @@ class Trainer:
             log.info("No validation set covers both classes, so the last checkpoint is kept, with a threshold of 0.5")
         if self.sampler.size != self.sampler.asked:
             log.info(f"The batch is {self.sampler.size}, not {self.sampler.asked}, to balance domains and classes")
+        for name in settings.ignored():
+            log.warning(f"{name} has no effect with these other settings")
         for note in model.notes(self.layout):
             log.info(note)
         if progress.step:
@@ -255,7 +257,10 @@ class Trainer:
 
     def _stored_scores(self, name: str, data: Dataset) -> Scores | None:
         """A resumed protocol comes through all its finished runs, whose identity vouches for their targets too."""
-        path = self.folder / name
-        stored = self.team.gather(read_scores(path) if self.task.watch and self.recorder and path.exists() else None)[0]
-        rows = data.samples + data.faceless
-        return as_scores(rows, stored.values) if stored and len(stored.values) == len(rows) else None
+        rows, values = data.samples + data.faceless, None
+        if self.task.watch and self.recorder:
+            with suppress(FasError):  # a missing or edited file is written anew
+                stored = read_scores(self.folder / name)
+                values = stored.values if stored.column("path") == [row.path for row in rows] else None
+        values = self.team.gather(values)[0]
+        return None if values is None else as_scores(rows, values)

@@ -77,7 +77,7 @@ def test_a_bad_file_gives_an_error_line_and_the_rest_go_on(recordings, tmp_path)
     assert "\x1b" not in fas_command(*command, status=1).out
 
 
-def test_a_camera_gets_verdicts_up_to_its_last_frame(recordings, tmp_path, monkeypatch):
+def test_a_camera_gets_verdicts_until_it_ends(recordings, tmp_path, monkeypatch):
     import av
 
     clip, real_open = write_clip(tmp_path / "feed.mp4", [portrait(), WALL, recaptured(portrait())]), av.open
@@ -88,7 +88,7 @@ def test_a_camera_gets_verdicts_up_to_its_last_frame(recordings, tmp_path, monke
 
     monkeypatch.setattr(av, "open", camera)
     lines = fas_command("predict", recordings / "run", "/dev/null").out.splitlines()
-    assert re.fullmatch("(bonafide )?(no_face )?attack", " ".join(line.split()[0] for line in lines))
+    assert re.fullmatch("bonafide( no_face)?( attack)?", " ".join(line.split()[0] for line in lines))
 
 
 STANDALONE = """

@@ -124,7 +124,7 @@ def test_a_truncated_clip_is_counted_by_decoding(tmp_path):
     numbers, shown = kept(path, 4)
     assert 20 < decoded < 35
     assert numbers == shown == video.evenly_spaced(decoded, 4)
-    assert {sum(1 for _ in video._decoded(str(path), threads)) for threads in (1, 4)} == {decoded}
+    assert {sum(1 for _ in video.pictures(str(path), threads)) for threads in (1, 4)} == {decoded}
 
 
 def test_a_clip_trimmed_between_key_frames_is_counted_by_decoding(tmp_path):
@@ -157,24 +157,35 @@ def test_a_mirroring_tag_and_wide_pixels_are_applied(tmp_path, rotation):
     assert gap(next(video.all_frames(str(path)))[1], shown) < 8
 
 
-def test_a_slow_reader_gets_a_cameras_newest_frame(monkeypatch):
-    taken, filmed = threading.Event(), threading.Event()
+def test_a_slow_reader_gets_no_stale_frame_of_a_camera(monkeypatch):
+    filmed, unplugged, gone = threading.Event(), threading.Event(), threading.Event()
 
-    def frames(*_, **__):
-        yield 0, "first"
-        taken.wait(30)
-        yield from enumerate(["stale", "staler", "newest"])
+    def pictures(*_, **__):
+        yield from (lambda name=name: name for name in ("first", "stale", "staler"))
         filmed.set()
+        while not unplugged.wait(0.001):
+            yield lambda: "fresh"
+        yield lambda: "stale"
+        gone.set()
         raise FasError("unplugged")
 
-    monkeypatch.setattr(camera, "all_frames", frames)
-    feed = camera.newest_frames("/dev/video0")
+    monkeypatch.setattr(camera, "pictures", pictures)
+    feed = camera.fresh_frames("/dev/video0")
     assert next(feed) == "first"
-    taken.set()
     assert filmed.wait(30)
-    assert next(feed) == "newest"
+    assert next(feed) == "fresh"
+    unplugged.set()
+    assert gone.wait(30)
     with pytest.raises(FasError, match="unplugged"):
         next(feed)
+
+
+def test_a_clip_without_one_whole_frame_is_an_error(tmp_path):
+    path = write_clip(tmp_path / "a.mp4", numbered(3))
+    path.write_bytes((content := path.read_bytes())[: content.index(b"mdat") + 40])
+    for frames in (video.all_frames(str(path)), video.spaced_frames(str(path), 2)):
+        with pytest.raises(FasError, match="cannot read"):
+            list(frames)
 
 
 def test_an_empty_packet_does_not_end_the_stream(tmp_path, monkeypatch):
@@ -198,6 +209,8 @@ def test_a_bad_or_oversized_video_is_named(tmp_path, monkeypatch):
     for name in ("b.mp4", "b.mkv"):  # only the first states its length
         with pytest.raises(FasError, match="past the limit"):
             kept(write_clip(tmp_path / name, numbered(6)), 2)
+        with pytest.raises(FasError, match="past the limit"):
+            list(video.all_frames(str(tmp_path / name)))
 
 
 @pytest.mark.parametrize("scale", [1, 6])

@@ -132,6 +132,10 @@ def test_mico_from_downloads_to_tables(tmp_path, crops, monkeypatch):
     rows = list(csv.DictReader((tmp_path / "out/results.csv").open()))
     assert len(rows) == 8
     assert all(float(row["As in the literature: EER"]) <= float(row["Deployable EER"]) for row in rows)
+    header, *lines = (edited := tmp_path / "out/OCI-to-M/seed-0/scores-target.csv").read_text().splitlines()
+    edited.write_text("\n".join([header, *reversed(lines)]))
+    assert fas_command(*command, "--seeds", 2).out == table
+    assert edited.read_text().splitlines() == [header, *lines]
     monkeypatch.setattr("fas.training.scoring.margins", lambda *_: pytest.fail("a finished run was scored again"))
     again = fas_command(*command, "--seeds", 2)
     assert (again.out, again.err.count("already at step 6")) == (table, 8)

@@ -1,8 +1,10 @@
 import copy
 import subprocess
 import sys
+import weakref
 
 import pytest
+import safetensors.torch
 import timm
 import torch
 
@@ -110,6 +112,14 @@ def test_checkpointing_changes_no_gradient(kernels):
     torch.testing.assert_close(step(model, images), expected)
 
 
+def test_checkpointing_keeps_no_earlier_blocks_taps():
+    model, seen = tiny(kernels="reference"), []
+    model.encoder.checkpointing = True
+    model.encoder.vit.blocks[0].mlp.register_forward_hook(lambda _, __, output: seen.append(weakref.ref(output)))
+    logits = model(torch.rand(2, 3, 32, 32))
+    assert logits.requires_grad and seen[0]() is None
+
+
 @pytest.mark.parametrize(
     "settings", [{"adapter": {"kind": "linear"}}, {"adapter": {"placement": "concat"}}, {"backbone": "test_vit3"}]
 )
@@ -182,6 +192,15 @@ def test_auto_picks_no_emulated_type(monkeypatch):
 def test_a_wrong_setting_is_named(settings, message):
     with pytest.raises(fas.FasError, match=message):
         tiny(**settings)
+
+
+@pytest.mark.parametrize("dropped", ["blocks.1.mlp.fc1.weight", ""])
+def test_a_file_that_lacks_weights_is_refused(tmp_path, dropped):
+    weights = timm.create_model("test_vit").state_dict()
+    kept = {name: value for name, value in weights.items() if not name.startswith(dropped)}
+    safetensors.torch.save_file(kept | {"other": torch.zeros(1)}, file := tmp_path / "w.safetensors")
+    with pytest.raises(fas.FasError, match=f"does not hold weights for test_vit: it lacks .*{dropped}"):
+        tiny(pretrained=True, weights=file)
 
 
 @pytest.mark.parametrize(

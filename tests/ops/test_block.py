@@ -12,7 +12,7 @@ from fas.ops.attention import attention
 from fas.ops.frozen import Layer, frozen_layers
 from tests.conftest import CPP, TRITON, Backend
 from tests.ops.cases import CASES, call_junction, call_layers, junction_inputs
-from tests.ops.support import DTYPES, assert_accurate, evaluate
+from tests.ops.support import DTYPES, assert_accurate, assert_identical, evaluate
 
 needs_int8 = pytest.mark.skipif(not has_int8(), reason="needs VNNI")
 
@@ -95,6 +95,15 @@ def test_a_changed_weight_is_packed_again(change, dtype):
     frozen_layers(x, layer)
     change(layer.weight)
     torch.testing.assert_close(frozen_layers(x, layer), x @ layer.weight.T)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_autocast_reaches_no_product_without_onednn(monkeypatch, dtype):
+    monkeypatch.setattr("fas.ops.linear._onednn_runs", lambda _: False)
+    function, inputs = partial(call_layers, kernels="cpp"), [torch.randn(9, 16).to(dtype) / 4]
+    with torch.autocast("cpu", torch.bfloat16):
+        found = evaluate(function, inputs)
+    assert_identical(found, evaluate(function, inputs))
 
 
 def test_a_weight_that_wants_a_gradient_is_refused():

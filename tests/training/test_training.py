@@ -82,6 +82,12 @@ def test_small_data_trains_and_says_what_is_missing(tmp_path):
     assert not list((tmp_path / "run").rglob("*.png"))
 
 
+def test_a_setting_without_effect_is_named(crops, tmp_path):
+    options = "--steps", 1, "--adapter.kind", "no-histogram", "--adapter.bins", 2, "--adapter.theta", 0.5
+    notes = fas_command("train", crops, "--out", tmp_path, *QUICK, *options).err
+    assert "adapter.bins has no effect" in notes and "theta" not in notes
+
+
 def test_test_rows_are_never_trained_on(crops, tmp_path):
     data = open_dataset([crops], SourceSettings())
     samples = [dataclasses.replace(s, split="test" if s.subject.endswith("4") else "train") for s in data.samples]
