@@ -140,7 +140,6 @@ def prediction(folder: Path, mtcnn: MTCNN, count: int) -> Iterator[Row]:
             "vs plain": times["plain"] / times["ours"],
             "decoding ms": decoding * 1e3,
             "detection ms": detection * 1e3,
-            "model and rest ms": (times["ours"] - decoding - detection) * 1e3,
         }
 
     export(checkpoint, folder / "model.onnx")
