@@ -47,6 +47,7 @@ def demo(out: Path = Path("fas-demo"), steps: int = 80, kernels: Kernels = "auto
     assert scores is not None
     print("\nOn the simulated camera that training never saw:")
     print_metrics(scores, checkpoint.threshold)
+    print("A threshold carries over to a new camera far worse than the ranking (AUC) does. `fas calibrate` sets it.")
     write_report(out / "run", out / "report.html", choose_device("auto"), faces=True, weights=weights, notice=SIMULATED)
     print(f"\nThe report is {out / 'report.html'}\n{SIMULATED}")
 
