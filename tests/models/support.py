@@ -31,3 +31,19 @@ def assert_fused_agrees(model, images, kernels, layout=StyleLayout(2, 1)):  # no
     torch.testing.assert_close(found[1], expected[1], rtol=1e-4, atol=0)
     for name, gradient in expected[2].items():
         assert (found[2][name] - gradient).norm() <= 1e-3 * gradient.norm(), name
+
+
+def assert_as_accurate_as_the_reference(model, images):
+    """Against float64, for a model so deep that the fp32 reference's own gradients err by more than 1e-3."""
+    model.encoder.checkpointing = True
+    fused = step(model, images)
+    model.encoder.set_kernels("reference")
+    plain, exact = step(model, images), step(model.double(), images.double())[2]
+
+    def worst(gradients):
+        return max(float((gradients[name] - g).norm() / g.norm()) for name, g in exact.items() if g.any())
+
+    torch.testing.assert_close(fused[0], plain[0], rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(fused[1], plain[1], rtol=1e-4, atol=0)
+    assert worst(fused[2]) <= 2 * worst(plain[2])
+    assert distance(fused[2], exact) <= 2 * distance(plain[2], exact)

@@ -12,7 +12,7 @@ import fas
 from fas.models.base import StyleLayout
 from fas.models.precision import compute_dtype, has_int8
 from fas.ops import style_loss
-from tests.models.support import assert_fused_agrees, distance, step
+from tests.models.support import assert_as_accurate_as_the_reference, assert_fused_agrees, distance, step
 from tests.support import TINY, awaken
 
 
@@ -69,7 +69,10 @@ def test_pretrained_weights(backbone, side):
         torch.testing.assert_close(
             model.encoder(images).features, vit((images - mean) / deviation), rtol=1e-3, atol=1e-3
         )
-    assert_fused_agrees(awaken(model, 0.01), images, "cpp")
+    if "large" in backbone:
+        assert_as_accurate_as_the_reference(awaken(model, 0.01), images)
+    else:
+        assert_fused_agrees(awaken(model, 0.01), images, "cpp")
 
 
 def test_bf16_is_as_accurate_fused_as_under_autocast():
