@@ -91,9 +91,9 @@ def write_clip(path, images, rotation=0, codec=None, mirrored=False, pixel_shape
     path.parent.mkdir(parents=True, exist_ok=True)
     with av.open(f"file:{path}", "w", options={"movflags": "faststart"} if path.suffix == ".mp4" else {}) as container:
         codec = codec or ("mpeg4" if path.suffix == ".avi" else "libx264")
-        stream = container.add_stream(codec, 25, options={"crf": "10", **options})
-        stream.width, stream.height = images[0].size
-        stream.codec_context.sample_aspect_ratio = Fraction(pixel_shape)
+        stream = container.add_stream(codec, 25, options=({"crf": "10"} if codec == "libx264" else {}) | options)
+        stream.cctx.width, stream.cctx.height = images[0].size
+        stream.cctx.sample_aspect_ratio = Fraction(pixel_shape)
         if rotation or mirrored:
             stream.set_display_rotation(rotation, hflip=mirrored)
         for image in images:

@@ -41,17 +41,12 @@ def _opened(source: str, camera: bool = False) -> Iterator[tuple[Any, Any]]:
 
     try:
         # "file:" keeps a name with a colon from being taken for a network address.
-        with (
-            av.open(source, format="v4l2")
-            if camera
-            else av.open(f"file:{source}", metadata_errors="ignore") as container
-        ):
-            if not container.streams.video or container.streams.video[0].codec_context is None:
+        with av.open(source, format="v4l2") if camera else av.open(f"file:{source}") as container:
+            if not container.streams.video or container.streams.video[0].cctx is None:
                 raise FasError(f"cannot read {source}: it has no video stream that FFmpeg decodes")
             stream = container.streams.video[0]
-            _require_within_limits(
-                source, round(stream.width * max(1, _pixel_shape(stream))) * stream.height, stream.frames
-            )
+            width = round(stream.cctx.width * max(1, _pixel_shape(stream)))
+            _require_within_limits(source, width * stream.cctx.height, stream.frames)
             yield container, stream
     except av.FFmpegError as error:
         raise FasError(f"cannot read {source}: {error.strerror}") from error
@@ -67,7 +62,7 @@ def pictures(source: str, threads: int = 0, camera: bool = False) -> Iterator[Ca
     import av
 
     with _opened(source, camera) as (container, stream):
-        stream.thread_type, stream.thread_count, count = "AUTO", threads, 0
+        stream.cctx.thread_type, stream.cctx.thread_count, count = "AUTO", threads, 0
         for packet in itertools.chain(_whole_packets(container, stream), [None]):
             with suppress(av.InvalidDataError):
                 for frame in stream.decode(packet):
@@ -78,11 +73,11 @@ def pictures(source: str, threads: int = 0, camera: bool = False) -> Iterator[Ca
         raise FasError(f"cannot read {source}: no frame decodes")
 
 
-def _pixel_shape(stream: Any) -> Fraction | int:
-    return stream.sample_aspect_ratio or 1
+def _pixel_shape(stream: Any) -> float:
+    return float(stream.sample_aspect_ratio or 1)
 
 
-def _as_shown(frame: Any, pixel_shape: Fraction | int) -> Image.Image:
+def _as_shown(frame: Any, pixel_shape: float) -> Image.Image:
     """PyAV applies no tag. It gives the rotation counterclockwise, as it is once any mirroring is undone."""
     from av.video.reformatter import VideoReformatter
 
@@ -151,7 +146,7 @@ def write_video(path: Path, frames: Iterator[Image.Image], rate: Fraction | int)
         stream = container.add_stream("libx264", rate, options={"preset": "veryfast"})
         for number, image in enumerate(frames):
             if not number:  # H.264 wants even sides
-                stream.width, stream.height = image.width // 2 * 2, image.height // 2 * 2
+                stream.cctx.width, stream.cctx.height = image.width // 2 * 2, image.height // 2 * 2
             container.mux(stream.encode(av.VideoFrame.from_ndarray(np.asarray(image), format="rgb24")))
         container.mux(stream.encode())
 

@@ -117,6 +117,15 @@ def test_frames_are_the_ones_they_claim_to_be(tmp_path, name, count, options):
     assert numbers == shown == ([5, 15, 25, 35] if count == 40 else [0, 1, 2])
 
 
+@pytest.mark.parametrize("suffix", ["avi", "mp4", "mkv"])
+def test_tags_that_are_not_utf8_cost_no_frame(tmp_path, suffix):
+    path = write_clip(tmp_path / f"a.{suffix}", numbered(3))
+    content = path.read_bytes()
+    assert b"Lavf" in content
+    path.write_bytes(content.replace(b"Lavf", "Café".encode("latin-1")))
+    assert kept(path, 3) == ([0, 1, 2], [0, 1, 2])
+
+
 def test_a_truncated_clip_is_counted_by_decoding(tmp_path):
     path = write_clip(tmp_path / "a.mp4", numbered(60), bf="0")
     path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
