@@ -52,7 +52,7 @@ enum class Ending : i64 { none, gelu, quick_gelu, times_slopes };
 // fp32, with its rows' `ranges`, if it was of codes.
 struct Linear {
   const void* x;
-  const std::uint32_t* panels;  // [outputs / 64, words, 64]: a word has an output's weights for 2 inputs, or 4 codes
+  const std::uint32_t* panels;  // [outputs / 64, words, 64]: a word has as many of an output's weights as fit
   const Range* ranges;
   const float *weight_scales, *weight_sums;  // null unless the weights are codes
   const void* bias;

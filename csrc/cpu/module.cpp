@@ -27,11 +27,18 @@
     FAS_KERNELS(FAS_DEFINE, isa)               \
     offered.insert(0, #isa);                   \
   }
+#define FAS_OFFER_LINEAR(isa, type)                       \
+  {                                                       \
+    pybind11::module_ kernels = module.attr(#isa);        \
+    FAS_DEFINE(isa, linear, Linear)                       \
+    kernels.attr("linear_dtype") = int(fas::DType::type); \
+  }
 
 FAS_KERNELS(FAS_DECLARE, baseline)
 FAS_KERNELS(FAS_DECLARE, avx2)
 FAS_KERNELS(FAS_DECLARE, avx512)
 FAS_KERNELS(FAS_DECLARE, avx512_bf16)
+FAS_DECLARE(avx2, linear, Linear)
 FAS_DECLARE(avx512_bf16, linear, Linear)
 
 PYBIND11_MODULE(_cpu, module) {
@@ -39,14 +46,16 @@ PYBIND11_MODULE(_cpu, module) {
   FAS_OFFER(baseline)
 #if defined(__x86_64__)
   // These are the features that setup.py compiles each set with.
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) FAS_OFFER(avx2)
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+    FAS_OFFER(avx2)
+    FAS_OFFER_LINEAR(avx2, f32)
+  }
   if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
       __builtin_cpu_supports("avx512vl")) {
     FAS_OFFER(avx512)
     if (__builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vnni")) {
       FAS_OFFER(avx512_bf16)
-      pybind11::module_ kernels = module.attr("avx512_bf16");
-      FAS_DEFINE(avx512_bf16, linear, Linear)
+      FAS_OFFER_LINEAR(avx512_bf16, bf16)
     }
   }
 #endif

@@ -1,6 +1,6 @@
 """One frozen layer on a CPU: its matrix product, bias and activation.
 
-With AVX512-BF16 and no AMX, our own kernel does all of it in one pass. Otherwise torch takes the product,
+Our own kernel does all of it in one pass where that was measured to win. Otherwise torch takes the product,
 with oneDNN and a packed weight where it can, and a pass of ours ends it.
 """
 
@@ -42,7 +42,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None, ending: Ending, slope
     outputs, inputs = weight.shape
     rows, dtype = x.numel() // inputs, native.DTYPE_CODES[x.dtype]
     ranges = scales = sums = panels = None
-    if x.dtype is torch.bfloat16 and not inputs % 4 and hasattr(native.cpu_module(), "linear") and not _has_amx():
+    if _has_own_product(x.dtype, inputs, int8):
         panels, scales, sums = packed(weight, _codes_in_panels if int8 else _in_panels)
         y = x.new_empty((*x.shape[:-1], outputs))
     elif int8:
@@ -62,6 +62,13 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None, ending: Ending, slope
     kernel = "end_linear" if panels is None else "linear"
     native.cpu(kernel, x, panels, ranges, scales, sums, bias, y, slopes, rows, inputs, outputs, ending, dtype)
     return y
+
+
+def _has_own_product(dtype: torch.dtype, inputs: int, int8: bool) -> bool:
+    """fp32 with AVX2; bf16 and 8 bits with AVX512-BF16, unless oneDNN can use AMX."""
+    if getattr(native.cpu_module(), "linear_dtype", None) != native.DTYPE_CODES[dtype]:
+        return False
+    return not int8 if dtype is torch.float32 else not inputs % 4 and not _has_amx()
 
 
 def _product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

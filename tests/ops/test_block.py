@@ -75,6 +75,19 @@ def test_layers_of_any_shape():
         check(partial(call_layers, hidden=hidden), Backend("cpp"), [torch.randn(rows, width).bfloat16() / 4])
 
 
+@pytest.mark.skipif("cpp-avx2" not in CPP, reason="only the AVX2 build has an fp32 product")
+def test_fp32_layers_of_any_shape_and_on_any_number_of_threads(use_backend, monkeypatch):
+    choose, backend = random.Random(0), use_backend("cpp-avx2")
+    for _ in range(20):
+        function = partial(call_layers, hidden=choose.randint(0, 800))
+        inputs = [torch.randn(choose.randint(1, 500), choose.randint(1, 800)) / 16]
+        check(function, backend, inputs)
+        expected = evaluate(function := partial(function, kernels="cpp"), inputs)
+        with monkeypatch.context() as patch:
+            patch.setattr(torch, "get_num_threads", partial(int, choose.randint(1, 64)))
+            assert_identical(evaluate(function, inputs), expected)
+
+
 @pytest.mark.parametrize("name", CPP)
 def test_gelu_is_exact_in_its_tail_where_most_channels_lie(use_backend, name):
     x, same = torch.linspace(-6, -2, 4000).view(-1, 1), Layer(torch.ones(1, 1), None)
@@ -98,7 +111,8 @@ def test_a_changed_weight_is_packed_again(change, dtype):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
-def test_autocast_reaches_no_product_without_onednn(monkeypatch, dtype):
+def test_autocast_reaches_no_product_without_onednn(use_backend, monkeypatch, dtype):
+    use_backend("cpp-baseline")
     monkeypatch.setattr("fas.ops.linear._onednn_runs", lambda _: False)
     function, inputs = partial(call_layers, kernels="cpp"), [torch.randn(9, 16).to(dtype) / 4]
     with torch.autocast("cpu", torch.bfloat16):
