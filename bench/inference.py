@@ -25,7 +25,9 @@ def _measure(name: str, size: int, arguments: argparse.Namespace) -> Iterator[Ro
         return autocast(device, dtype)(lambda: forward(images))
 
     plain = peer(name, model)
-    jobs = {"fp32": job(plain), "autocast": job(plain, dtype)}
+    jobs = {"fp32": job(plain)}
+    if dtype is not torch.float32:
+        jobs["autocast"] = job(plain, dtype)
     if name in arguments.compile:
         torch.compiler.reset()
         mode = "reduce-overhead" if device.type == "cuda" else None

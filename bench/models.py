@@ -66,6 +66,6 @@ def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
 
 
 def timing_row(name: str, size: int, label: str, times: dict[str, float]) -> Row:
-    time, best = times[label], min(times[peer] for peer in ("autocast", "compile") if peer in times)
+    time, best = times[label], min(times[peer] for peer in ("fp32", "autocast", "compile") if peer in times)
     ratios = {"vs fp32": times["fp32"] / time, "vs best peer": best / time}
     return {"model": name, "batch": size, "run": label, "ms": time * 1e3, "images/s": size / time, **ratios}

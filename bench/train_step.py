@@ -85,7 +85,8 @@ def _measure(name: str, size: int, arguments: argparse.Namespace) -> Iterator[Ro
     model = ours(name, device)
     plain = peer(name, model)
     add_peer("fp32", plain, plain, torch.float32)
-    add_peer("autocast", plain, plain, arguments.dtype)
+    if arguments.dtype is not torch.float32:
+        add_peer("autocast", plain, plain, arguments.dtype)
     if name in arguments.compile:
         torch.compiler.reset()
         mode = "reduce-overhead" if device.type == "cuda" else None  # which replays CUDA graphs
