@@ -185,7 +185,7 @@ def intervals(
             found[name] += [] if math.isnan(value) else [value]
     tail = (1 - CONFIDENCE) / 2
     return {
-        name: tuple(np.quantile(values, [tail, 1 - tail]).tolist()) if values else None
+        name: (float(np.quantile(values, tail)), float(np.quantile(values, 1 - tail))) if values else None
         for name, values in found.items()
     }
 

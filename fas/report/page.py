@@ -81,7 +81,7 @@ def _inside(model: Model, parts: dict[str, Scores], faces: bool) -> Iterator[str
     for name, scores in parts.items():
         for label in (0, 1):
             rows = np.flatnonzero((scores.labels == label) & ~np.isnan(scores.values))
-            paths = [scores.column("path")[rows[i]] for i in evenly_spaced(len(rows), PROBED)]
+            paths = [scores.column("path")[int(rows[i])] for i in evenly_spaced(len(rows), PROBED)]
             samples += [Sample(path, label) for path in paths if Path(path).is_file()]
             names += [name] * (len(samples) - len(names))
     if len(samples) < 4:
