@@ -20,6 +20,15 @@ template <class V> FAS_INLINE V multiply_add(V sum, V a, V b) { return sum + a *
 FAS_INLINE Floats multiply_add(Floats sum, Words a, Words b) {
   return _mm512_dpbf16_ps(sum, bits_as<__m512bh>(a), bits_as<__m512bh>(b));
 }
+
+using Integers = Vec<std::int32_t>;
+
+// Four unsigned codes in each word of a, and four signed ones in b. The intrinsic would make gcc copy
+// every sum to another register and back.
+FAS_INLINE Integers multiply_add(Integers sum, Words a, Words b) {
+  asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  return sum;
+}
 #endif
 
 template <class W> struct Strided {
@@ -27,10 +36,10 @@ template <class W> struct Strided {
   i64 row, step;  // element (i, k) is data[i * row + k * step]
 };
 
-// c[i, j] (+)= sum_k a(i, k) * b_row(k)[j] for a tile of Rows rows and Vectors vectors.
-template <int Rows, int Vectors, class W, class T, class BRow>
+// c[i, j] (+)= sum_k a(i, k) * b_row(k)[j] for a tile of Rows rows and Vectors vectors, summed in Sum.
+template <int Rows, int Vectors, class Sum, class W, class T, class BRow>
 FAS_INLINE void product_tile(i64 depth, Strided<W> a, BRow b_row, T* c, i64 c_stride, bool add) {
-  Vec<T> sums[Rows][Vectors] = {};
+  Vec<Sum> sums[Rows][Vectors] = {};
   for (i64 k = 0; k < depth; ++k, a.data += a.step) {
     const W* from = b_row(k);
     Vec<W> b[Vectors];
@@ -48,7 +57,10 @@ FAS_INLINE void product_tile(i64 depth, Strided<W> a, BRow b_row, T* c, i64 c_st
     FAS_UNROLL
     for (int j = 0; j < Vectors; ++j) {
       T* to = c + i * c_stride + j * LANES<T>;
-      store(to, add ? load(to) + sums[i][j] : sums[i][j]);
+      if constexpr (std::is_same_v<Sum, T>)
+        store(to, add ? load(to) + sums[i][j] : sums[i][j]);
+      else
+        store(to, (add ? load(to) : Vec<T>{}) + __builtin_convertvector(sums[i][j], Vec<T>));
     }
   }
 }
@@ -59,7 +71,7 @@ FAS_INLINE void product(i64 rows, i64 columns, i64 depth, Strided<W> a, BRow b_r
   in_pieces<Vectors>(0, ceil_div(columns, LANES<T>), [&](i64 vector, auto vectors) FAS_LAMBDA {
     const i64 j = vector * LANES<T>;
     in_pieces<Rows>(0, rows, [&](i64 i, auto tile_rows) FAS_LAMBDA {
-      product_tile<tile_rows(), vectors()>(
+      product_tile<tile_rows(), vectors(), T>(
           depth, Strided<W>{a.data + i * a.row, a.row, a.step}, [&](i64 k) FAS_LAMBDA { return b_row(k) + j; },
           c + i * c_stride + j, c_stride, add);
     });
