@@ -20,6 +20,11 @@ def distance(found, expected):
     return float((found - expected).norm() / expected.norm())
 
 
+def assert_outputs_agree(found, expected):
+    torch.testing.assert_close(found[0], expected[0], rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(found[1], expected[1], rtol=1e-4, atol=0)
+
+
 def assert_fused_agrees(model, images, kernels, layout=StyleLayout(2, 1)):  # noqa: B008
     model.encoder.set_kernels(kernels)
     assert model.encoder.is_fused()
@@ -27,8 +32,7 @@ def assert_fused_agrees(model, images, kernels, layout=StyleLayout(2, 1)):  # no
         found = step(model, images, layout)
         model.encoder.set_kernels("reference")
         expected = step(model, images, layout)
-    torch.testing.assert_close(found[0], expected[0], rtol=1e-4, atol=1e-4)
-    torch.testing.assert_close(found[1], expected[1], rtol=1e-4, atol=0)
+    assert_outputs_agree(found, expected)
     for name, gradient in expected[2].items():
         assert (found[2][name] - gradient).norm() <= 1e-3 * gradient.norm(), name
 
@@ -43,7 +47,6 @@ def assert_as_accurate_as_the_reference(model, images):
     def worst(gradients):
         return max(float((gradients[name] - g).norm() / g.norm()) for name, g in exact.items() if g.any())
 
-    torch.testing.assert_close(fused[0], plain[0], rtol=1e-4, atol=1e-4)
-    torch.testing.assert_close(fused[1], plain[1], rtol=1e-4, atol=0)
+    assert_outputs_agree(fused, plain)
     assert worst(fused[2]) <= 2 * worst(plain[2])
     assert distance(fused[2], exact) <= 2 * distance(plain[2], exact)
