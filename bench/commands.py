@@ -16,7 +16,7 @@ from media import frames
 from PIL import Image
 from report import Row, options, publish
 
-from fas.data.video import write_video
+from fas.media.video import write_video
 
 # The child reports its own peak, since one read from outside would start at this process's.
 PEAK = "import re, sys; print(re.search(r'VmHWM:\\s+(\\d+)', open('/proc/self/status').read())[1])"

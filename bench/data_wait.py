@@ -10,13 +10,13 @@ from models import ours
 from report import Row, options, publish
 from timing import wait
 
-from fas.data.batches import Sampler
 from fas.data.manifest import read_manifest
 from fas.data.simulate import write_simulated_data
 from fas.memory import keep_freed_memory
 from fas.models.base import StyleLayout
-from fas.settings import TrainSettings
-from fas.training.scoring import default_workers
+from fas.runs.scoring import default_workers
+from fas.settings.training import TrainSettings
+from fas.training.batches import Sampler
 from fas.training.step import EAGER_STEPS, Step
 
 

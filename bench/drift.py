@@ -7,9 +7,9 @@ from report import Row, options, publish
 
 from fas.data.dataset import open_dataset
 from fas.evaluation import measure
-from fas.settings import SourceSettings
-from fas.training.run import Checkpoint
-from fas.training.scoring import score
+from fas.runs.checkpoint import Checkpoint
+from fas.runs.scoring import score
+from fas.settings.source import SourceSettings
 
 if __name__ == "__main__":
     parser = options(__doc__)

@@ -22,15 +22,16 @@ from skimage import data
 from timing import Job, race, seconds
 
 import fas
-from fas.data.faces import find_faces
-from fas.data.images import is_video, read_image
-from fas.data.manifest import Sample
 from fas.data.prepare import prepare
-from fas.data.video import evenly_spaced, spaced_frames, write_video
-from fas.export import export
+from fas.data.samples import Sample
+from fas.faces.crops import find_faces
+from fas.media.stills import is_video, read_image
+from fas.media.video import evenly_spaced, spaced_frames, write_video
 from fas.memory import keep_freed_memory
-from fas.settings import CropSettings, TrainSettings
-from fas.training.run import Checkpoint
+from fas.runs.checkpoint import Checkpoint
+from fas.runs.export import export
+from fas.settings.crop import CropSettings
+from fas.settings.training import TrainSettings
 
 CPU, CROP = torch.device("cpu"), CropSettings()
 

@@ -11,7 +11,7 @@ from fas.models.base import StyleLayout
 from fas.nn import add_adapters
 from fas.nn.adapter import Taps
 from fas.ops import style
-from fas.settings import METHODS, ModelSettings, PromptSettings
+from fas.settings.model import METHODS, ModelSettings, PromptSettings
 
 
 class PlainVit(nn.Module):

@@ -16,8 +16,8 @@ from report import Row, publish
 from timing import Job, peak_bytes, race
 from torch import Tensor, nn
 
-from fas.data.batches import Batch
 from fas.models.base import Model, StyleLayout
+from fas.training.batches import Batch
 from fas.training.step import EAGER_STEPS, Step
 
 

@@ -5,15 +5,15 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from fas import evaluation, nn, ops
-    from fas.detector import load
     from fas.errors import FasError
     from fas.models import create_model
     from fas.nn import add_adapters
+    from fas.runs.detector import load
 
 __version__ = "0.1.0"
 __all__ = ["FasError", "add_adapters", "create_model", "evaluation", "load", "nn", "ops"]
 
-_HOMES = {"FasError": "errors", "add_adapters": "nn", "create_model": "models", "load": "detector"}
+_HOMES = {"FasError": "errors", "add_adapters": "nn", "create_model": "models", "load": "runs.detector"}
 
 
 def __getattr__(name: str) -> Any:

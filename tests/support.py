@@ -113,7 +113,7 @@ def awaken(model, size=0.03):
 
 
 def stored(run, name="model.safetensors"):
-    from fas.training.run import read_tensors
+    from fas.runs.checkpoint import read_tensors
 
     return read_tensors(run / name)
 

@@ -17,9 +17,9 @@ COMMANDS = {
     "protocol": ("training", "Run a benchmark's folds and seeds, and write its tables"),
     "adapt": ("training", "Tune a run to a new camera from a few samples"),
     "evaluate": ("results", "Score a manifest with a run, and print the metrics"),
-    "metrics": ("results", "Print the metrics of a score file"),
+    "metrics": ("scores", "Print the metrics of a score file"),
     "calibrate": ("results", "Find the threshold for a chosen APCER"),
-    "report": ("results", "Write a run's HTML report"),
+    "report": ("scores", "Write a run's HTML report"),
     "predict": ("deployment", "Give verdicts on images, folders, videos or a camera"),
     "export": ("deployment", "Write a run as one ONNX file"),
 }

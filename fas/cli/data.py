@@ -5,7 +5,8 @@ from pathlib import Path
 
 from fas.cli.parsing import Source
 from fas.cli.printing import print_table, printable
-from fas.settings import CropSettings, SourceSettings
+from fas.settings.crop import CropSettings
+from fas.settings.source import SourceSettings
 
 
 def prepare(
@@ -27,8 +28,8 @@ def prepare(
         workers: Processes. By default one for each core.
     """
     from fas.data.layouts import read_source
-    from fas.data.manifest import by_class
     from fas.data.prepare import prepare as crop_faces
+    from fas.data.samples import by_class
     from fas.progress import log
 
     samples = read_source(source, reading, layout, crop.frames)
@@ -47,8 +48,8 @@ def check(manifest: Path, /, sheet: Path | None = None, reading: Source = Source
     """
     from fas.data.check import Count, inspect, write_contact_sheet
     from fas.data.dataset import open_dataset
-    from fas.data.manifest import listing
     from fas.data.prepare import prepared_folders
+    from fas.data.samples import listing
     from fas.files import require_distinct
 
     data = open_dataset([manifest], dataclasses.replace(reading, skip_bad=True))

@@ -13,7 +13,7 @@ from fas.errors import FasError
 from fas.files import replacing, require_distinct
 
 if TYPE_CHECKING:
-    from fas.detector import Detector, Prediction
+    from fas.runs.detector import Detector, Prediction
 
 
 def predict(
@@ -38,7 +38,7 @@ def predict(
         every_frame: Score all of a video, not the evenly spaced frames that evaluation uses.
         annotate: Write copies with boxes and verdicts into this folder.
     """
-    from fas.detector import Prediction
+    from fas.runs.detector import Prediction
 
     if threshold is not None and not 0 <= threshold <= 1:
         raise FasError(f"--threshold must be between 0 and 1, not {threshold}")
@@ -65,7 +65,7 @@ def predict(
 
 def _files(inputs: list[Path], skipped: Path | None) -> Iterator[tuple[Path, Path]]:
     """Each file, and its name within its input. A folder with nothing to score becomes an error line."""
-    from fas.data.folders import media_files
+    from fas.media.folders import media_files
 
     for source in inputs:
         name = None
@@ -90,8 +90,8 @@ def _print(name: str, prediction: "Prediction", as_json: bool) -> None:
 
 
 def _annotate(detector: "Detector", source: Path, prediction: "Prediction", folder: Path) -> None:
-    from fas.data.images import is_video, read_image
-    from fas.data.video import all_frames, frame_rate, write_video
+    from fas.media.stills import is_video, read_image
+    from fas.media.video import all_frames, frame_rate, write_video
 
     suffix = ".mp4" if is_video(source) else ".png"
     names = (folder / f"{source.stem}-annotated{f'-{n}' if n > 1 else ''}{suffix}" for n in itertools.count(1))
@@ -111,8 +111,8 @@ def export(run: Path, file: Path, /, weights: str | None = None) -> None:
         file: The .onnx file.
         weights: A local file of the backbone's weights, instead of a download.
     """
-    from fas.export import export as write_onnx
-    from fas.training.run import Checkpoint
+    from fas.runs.checkpoint import Checkpoint
+    from fas.runs.export import export as write_onnx
 
     require_distinct(file, run, *run.glob("*.safetensors"))
     gap = write_onnx(Checkpoint.read(run), file, weights)

@@ -16,10 +16,13 @@ import tyro
 from fas.errors import FasError
 from fas.files import read_text
 from fas.memory import import_for_good, keep_freed_memory
-from fas.settings import Kernels, Precision, SourceSettings, TrainSettings, from_dict
+from fas.settings.fields import from_dict
+from fas.settings.model import Kernels, Precision
+from fas.settings.source import SourceSettings
+from fas.settings.training import TrainSettings
 
 if TYPE_CHECKING:
-    from fas.detector import Detector
+    from fas.runs.detector import Detector
 
 WITHOUT_MODEL = ("prepare", "check", "metrics")
 
@@ -38,7 +41,7 @@ class Runtime:
     """A local file of the backbone's weights, instead of a download."""
 
     def load(self, run: Path) -> "Detector":
-        from fas.detector import load
+        from fas.runs.detector import load
 
         return load(run, **dataclasses.asdict(self))
 

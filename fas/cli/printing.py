@@ -4,12 +4,14 @@ import dataclasses
 import json
 import math
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
-from fas.settings import Level
+from fas.settings.source import Level
 
 if TYPE_CHECKING:
     from fas.evaluation import Scores
+
+Species = Literal["attack_type", "instrument"]
 
 
 def printable(text: str) -> str:

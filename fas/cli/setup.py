@@ -3,7 +3,9 @@
 from pathlib import Path
 
 from fas.cli.printing import print_metrics, print_table
-from fas.settings import Kernels, SourceSettings, TrainSettings
+from fas.settings.model import Kernels
+from fas.settings.source import SourceSettings
+from fas.settings.training import TrainSettings
 
 SIMULATED = (
     "The demo's data is simulated from two photographs. It shows that the pipeline works. "
@@ -25,9 +27,9 @@ def demo(out: Path = Path("fas-demo"), steps: int = 80, kernels: Kernels = "auto
     from fas.data.prepare import prepare
     from fas.data.simulate import write_simulated_data
     from fas.report.page import write_report
-    from fas.settings import CropSettings
+    from fas.runs.processes import choose_device
+    from fas.settings.crop import CropSettings
     from fas.training.loop import train
-    from fas.training.processes import choose_device
     from fas.training.task import Task
 
     print(SIMULATED, flush=True)

@@ -7,7 +7,8 @@ from pathlib import Path
 from fas.cli.parsing import Running, Runtime, Source, Training
 from fas.cli.printing import print_metrics
 from fas.errors import FasError
-from fas.settings import SourceSettings, TrainSettings
+from fas.settings.source import SourceSettings
+from fas.settings.training import TrainSettings
 
 
 def train(
@@ -59,8 +60,8 @@ def protocol(
     """
     from fas.data.dataset import open_dataset
     from fas.errors import require_choice
-    from fas.evaluation.protocols import PROTOCOLS
-    from fas.training.experiment import run_protocol
+    from fas.protocols.experiment import run_protocol
+    from fas.protocols.folds import PROTOCOLS
 
     require_choice("protocol", name, PROTOCOLS)
     if results := run_protocol(name, open_dataset(manifests, reading), settings, out, seeds, extra):
@@ -90,9 +91,9 @@ def adapt(
     """
     from fas.data.dataset import open_dataset
     from fas.progress import log
+    from fas.runs.checkpoint import Checkpoint
+    from fas.runs.seen import read_seen
     from fas.training import loop
-    from fas.training.run import Checkpoint
-    from fas.training.seen import read_seen
     from fas.training.task import Task
 
     start = Checkpoint.read(run)

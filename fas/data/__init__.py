@@ -1,1 +1,1 @@
-"""From manifests and recordings to balanced batches of face crops."""
+"""Data sets: manifests, layouts, preparation, the identity of samples, and splits."""

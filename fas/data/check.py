@@ -8,14 +8,14 @@ from pathlib import Path
 from PIL import Image, ImageDraw
 
 from fas.data.dataset import Dataset
-from fas.data.images import read_image
 from fas.data.layouts import LAYOUTS
-from fas.data.manifest import Sample
+from fas.data.samples import Sample
 from fas.data.splits import cells, leaks
-from fas.data.video import evenly_spaced
 from fas.errors import FasError
 from fas.files import replacing
 from fas.labels import NAMES
+from fas.media.stills import read_image
+from fas.media.video import evenly_spaced
 from fas.progress import progress_bar
 
 

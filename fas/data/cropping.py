@@ -7,12 +7,12 @@ from typing import Any
 
 from PIL import Image
 
-from fas.data.faces import cut, find_faces, given_box, load_detector
-from fas.data.images import is_video, read_image
-from fas.data.manifest import Sample
-from fas.data.video import spaced_frames
+from fas.data.samples import Sample
 from fas.errors import FasError
-from fas.settings import CropSettings
+from fas.faces.crops import cut, find_faces, given_box, load_detector
+from fas.media.stills import is_video, read_image
+from fas.media.video import spaced_frames
+from fas.settings.crop import CropSettings
 
 
 @dataclass

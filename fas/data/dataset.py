@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from fas.data.layouts import read_source
-from fas.data.manifest import Sample, in_domain, listing, read_manifest
+from fas.data.manifest import read_manifest
 from fas.data.prepare import (
     MANIFEST,
     NO_FACE,
@@ -19,10 +19,13 @@ from fas.data.prepare import (
     prepared_folders,
     read_crop_settings,
 )
+from fas.data.samples import Sample, in_domain, listing
 from fas.errors import FasError
 from fas.files import read_text
 from fas.progress import log
-from fas.settings import CropSettings, SourceSettings, Split, differences
+from fas.settings.crop import CropSettings
+from fas.settings.fields import differences
+from fas.settings.source import SourceSettings, Split
 from fas.tables import read_table
 
 

@@ -16,13 +16,15 @@ from dataclasses import replace
 from pathlib import Path
 
 from fas.data.cropping import Outcome, crop_files
-from fas.data.folders import PREPARED_MARK
-from fas.data.images import is_video
-from fas.data.manifest import Sample, as_columns, by_class, listing, read_manifest
+from fas.data.manifest import read_manifest
+from fas.data.samples import Sample, as_columns, by_class, listing
 from fas.errors import FasError
 from fas.files import locked, read_text, write_file
+from fas.media.folders import PREPARED_MARK
+from fas.media.stills import is_video
 from fas.progress import log, progress_bar
-from fas.settings import CropSettings, differences, from_dict
+from fas.settings.crop import CropSettings
+from fas.settings.fields import differences, from_dict
 from fas.tables import write_table
 
 FORMAT = 1

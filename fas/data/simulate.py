@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageFilter
 
-from fas.data.manifest import Sample, as_columns
+from fas.data.samples import Sample, as_columns
 from fas.labels import ATTACK, BONAFIDE
 from fas.tables import write_table
 

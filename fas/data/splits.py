@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from fas.data.manifest import Person, Sample
+from fas.data.samples import Person, Sample
 
 Cell = tuple[str, int]  # a domain and a class
 MAX_VALIDATION = 4096  # frames; more would not move the choice of checkpoint, and would slow training

@@ -12,7 +12,7 @@ import numpy as np
 
 from fas.errors import FasError
 from fas.labels import ATTACK, BONAFIDE, NAMES
-from fas.settings import Level
+from fas.settings.source import Level
 from fas.tables import Table, read_table, write_table
 
 

@@ -9,7 +9,8 @@ from fas.models.base import Model
 from fas.models.encoder import Backbone
 from fas.models.precision import compute_dtype
 from fas.models.weights import fingerprint, randomise
-from fas.settings import METHODS, ModelSettings, from_dict
+from fas.settings.fields import from_dict
+from fas.settings.model import METHODS, ModelSettings
 
 
 def create_model(

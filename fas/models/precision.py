@@ -6,7 +6,7 @@ from typing import get_args
 import torch
 
 from fas.errors import FasError, require_choice
-from fas.settings import Precision
+from fas.settings.model import Precision
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 

@@ -8,7 +8,7 @@ from fas.models.encoder import Encoder
 from fas.models.weights import load_vit
 from fas.nn import add_adapters
 from fas.ops import style_loss
-from fas.settings import ModelSettings
+from fas.settings.model import ModelSettings
 
 
 class SAdapterModel(Model):

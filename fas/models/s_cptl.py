@@ -14,7 +14,7 @@ from fas.models.encoder import Encoder
 from fas.models.weights import explaining_absence, load_vit, pinned
 from fas.nn import add_adapters
 from fas.nn.adapter import Taps
-from fas.settings import METHODS, ModelSettings
+from fas.settings.model import METHODS, ModelSettings
 
 CLIP_REPOSITORY = "timm/vit_base_patch16_clip_224.openai"
 FEATURES = 512

@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 from fas.errors import FasError, suggestion
 from fas.nn.injection import require_adaptable
-from fas.settings import METHODS, ModelSettings
+from fas.settings.model import METHODS, ModelSettings
 
 
 @contextmanager

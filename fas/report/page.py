@@ -13,17 +13,17 @@ import torch
 import yaml
 from matplotlib.figure import Figure
 
-from fas.data.images import read_image
-from fas.data.manifest import Sample
-from fas.data.video import evenly_spaced
+from fas.data.samples import Sample
 from fas.evaluation.metrics import Curve, measure, percent
 from fas.evaluation.scores import Scores, read_scores
 from fas.files import write_file
 from fas.labels import NAMES
+from fas.media.stills import read_image
+from fas.media.video import evenly_spaced
 from fas.models.base import Model
 from fas.report import plots
 from fas.report.probes import learned_bins, probe
-from fas.training.run import TARGET_SCORES, VALIDATION_SCORES, Checkpoint, read_log
+from fas.runs.checkpoint import TARGET_SCORES, VALIDATION_SCORES, Checkpoint, read_log
 
 PROBED = 60  # frames of each class, from validation and from the target
 

@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fas.data.batches import as_floats, load_images
-from fas.data.manifest import Sample
+from fas.data.samples import Sample
 from fas.models.base import Model
 from fas.models.encoder import Encoder, autocast
 from fas.nn import SAdapter
-from fas.training.scoring import batch_size
+from fas.runs.inputs import as_floats, load_images
+from fas.runs.scoring import batch_size
 
 
 @dataclass(frozen=True)

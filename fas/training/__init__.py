@@ -1,1 +1,1 @@
-"""The one training loop, and the run folder that it writes. It knows no method by name."""
+"""Recipes, batches and the one training loop, which knows no method by name."""

@@ -13,9 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fas.data.batches import Sampler
 from fas.data.dataset import Dataset
-from fas.data.manifest import by_class
+from fas.data.samples import by_class
 from fas.data.splits import split_source
 from fas.errors import FasError
 from fas.evaluation.metrics import eer_threshold, measure
@@ -27,12 +26,13 @@ from fas.models.base import StyleLayout
 from fas.models.weights import pinned
 from fas.ops.backends import select
 from fas.progress import log, progress_bar
-from fas.settings import TrainSettings
-from fas.training.processes import Interrupted, Team, choose_device, deferring_signals, joining_team
+from fas.runs.checkpoint import MODEL, TARGET_SCORES, VALIDATION_SCORES, Checkpoint, set_weights
+from fas.runs.processes import Interrupted, Team, choose_device, deferring_signals, joining_team
+from fas.runs.scoring import as_scores, default_workers, probabilities, sample_margins, score
+from fas.runs.seen import write_seen
+from fas.settings.training import TrainSettings
+from fas.training.batches import Sampler
 from fas.training.record import Progress, Recorder, read_state, recipe, require_same
-from fas.training.run import MODEL, TARGET_SCORES, VALIDATION_SCORES, Checkpoint, set_weights
-from fas.training.scoring import as_scores, default_workers, probabilities, sample_margins, score
-from fas.training.seen import write_seen
 from fas.training.step import Step
 from fas.training.task import Task, check_overlap, data_fingerprint
 

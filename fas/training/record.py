@@ -13,8 +13,9 @@ from torch import Tensor
 
 from fas.errors import FasError, requiring_extra
 from fas.files import write_file
-from fas.settings import RESUMABLE, TrainSettings, differences
-from fas.training.run import CONFIG, LOG, MODEL, STATE, read_log, read_tensors, write_tensors
+from fas.runs.checkpoint import CONFIG, LOG, MODEL, STATE, read_log, read_tensors, write_tensors
+from fas.settings.fields import differences
+from fas.settings.training import RESUMABLE, TrainSettings
 
 
 @dataclass

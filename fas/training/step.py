@@ -8,8 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from fas.data.batches import Batch, as_floats
 from fas.models.base import Model, StyleLayout
+from fas.runs.inputs import as_floats
+from fas.training.batches import Batch
 
 EAGER_STEPS = 3  # before a capture: they compile the kernels and create Adam's state
 

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from fas.data.dataset import Dataset
-from fas.data.manifest import Sample, in_domain, listing
+from fas.data.samples import Sample, in_domain, listing
 from fas.data.splits import overlap
 from fas.errors import FasError
 from fas.progress import log
-from fas.settings import Level
-from fas.training.run import Checkpoint
+from fas.runs.checkpoint import Checkpoint
+from fas.settings.source import Level
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fas import FasError, tables
-from fas.data.manifest import Sample, as_columns, read_manifest
+from fas.data.manifest import read_manifest
+from fas.data.samples import Sample, as_columns
 from fas.tables import write_table
 
 CLEAN = "path,label,domain,split\nsub/é.png,bonafide,café,train\nb c.png,attack,café,dev\n"

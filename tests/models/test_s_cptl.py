@@ -3,9 +3,9 @@ import torch
 import torch.nn.functional as F
 
 import fas
-from fas.data.batches import Batch
 from fas.models.base import StyleLayout
 from fas.models.s_cptl import CLIP_REPOSITORY, VARIANTS
+from fas.training.batches import Batch
 from fas.training.step import Step
 from tests.models.support import assert_fused_agrees, step
 from tests.models.test_s_adapter import photographs

@@ -17,9 +17,9 @@ import safetensors.torch
 import torch
 
 from fas.evaluation import read_scores
-from fas.training.run import read_log, write_tensors
-from tests.data.test_media import write_bomb
+from fas.runs.checkpoint import read_log, write_tensors
 from tests.data.test_prepare import contents
+from tests.media.test_media import write_bomb
 from tests.support import QUICK, assert_same_run, fas_command, fas_process, refused, stored, write_dataset
 
 FORMAT_1 = Path(__file__).parents[1] / "fixtures/format-1"

@@ -5,14 +5,15 @@ import pytest
 import torch
 
 import fas
-from fas.data.batches import Batch
 from fas.data.dataset import Dataset
 from fas.data.manifest import read_manifest
 from fas.evaluation import measure
 from fas.models.base import StyleLayout
-from fas.settings import CropSettings, TrainSettings
+from fas.runs.checkpoint import read_log
+from fas.settings.crop import CropSettings
+from fas.settings.training import TrainSettings
+from fas.training.batches import Batch
 from fas.training.loop import train
-from fas.training.run import read_log
 from fas.training.step import EAGER_STEPS, Step
 from fas.training.task import Task
 from tests.conftest import HAS_GPU

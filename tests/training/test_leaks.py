@@ -2,7 +2,7 @@
 
 import shutil
 
-from fas.data.manifest import Sample
+from fas.data.samples import Sample
 from fas.data.splits import split_source
 from tests.support import QUICK, fas_command, refused, write_dataset
 

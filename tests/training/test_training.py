@@ -9,9 +9,10 @@ import yaml
 
 from fas.data.dataset import open_dataset
 from fas.evaluation import eer_threshold, read_scores
-from fas.settings import SourceSettings, TrainSettings
+from fas.runs.checkpoint import read_log
+from fas.settings.source import SourceSettings
+from fas.settings.training import TrainSettings
 from fas.training import loop
-from fas.training.run import read_log
 from fas.training.task import Task
 from tests.support import QUICK, TINY, assert_same_run, fas_command, refused, stored, write_dataset
 

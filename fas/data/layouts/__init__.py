@@ -4,9 +4,11 @@ from pathlib import Path
 
 from fas.data.layouts.lists import LISTS
 from fas.data.layouts.official import OFFICIAL
-from fas.data.manifest import Sample, read_manifest
+from fas.data.manifest import read_manifest
+from fas.data.samples import Sample
 from fas.errors import FasError, require_choice
-from fas.settings import CropSettings, SourceSettings
+from fas.settings.crop import CropSettings
+from fas.settings.source import SourceSettings
 
 LAYOUTS = {layout.name: layout for layout in OFFICIAL}
 

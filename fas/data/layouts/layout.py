@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from fas.data.folders import media_files
-from fas.data.manifest import Sample, listing
-from fas.data.video import evenly_spaced
+from fas.data.samples import Sample, listing
 from fas.errors import FasError
 from fas.labels import ATTACK, BONAFIDE
+from fas.media.folders import media_files
+from fas.media.video import evenly_spaced
 from fas.progress import log
 
 Fields = dict[str, Any]  # of a Sample. An attack_type makes it an attack

@@ -4,12 +4,13 @@ import json
 import re
 from pathlib import Path
 
-from fas.data.folders import media_files
-from fas.data.images import is_media, is_video
-from fas.data.manifest import SPLITS, Sample, listing, locate, located
+from fas.data.manifest import SPLITS, locate, located
+from fas.data.samples import Sample, listing
 from fas.errors import FasError
 from fas.files import read_text
 from fas.labels import ATTACK, ATTACK_TYPES, BONAFIDE, word_label
+from fas.media.folders import media_files
+from fas.media.stills import is_media, is_video
 from fas.progress import log
 from fas.tables import read_table
 

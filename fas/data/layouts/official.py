@@ -9,7 +9,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from fas.data.layouts.layout import Fields, Layout, find_lists, make_sample
-from fas.data.manifest import SPLITS, Sample, listing
+from fas.data.manifest import SPLITS
+from fas.data.samples import Sample, listing
 from fas.errors import FasError
 from fas.files import read_text
 from fas.progress import log

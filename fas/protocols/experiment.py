@@ -10,19 +10,22 @@ from pathlib import Path
 from typing import Any
 
 from fas.data.dataset import Dataset
-from fas.data.manifest import by_class
+from fas.data.samples import by_class
 from fas.errors import FasError
 from fas.evaluation.metrics import measure
-from fas.evaluation.protocols import PROTOCOLS, Fold, make_folds
-from fas.evaluation.published import PUBLISHED
-from fas.evaluation.results import Figures, FoldResult, Results
 from fas.files import locked, read_text, write_file
 from fas.progress import log
-from fas.settings import Level, ModelSettings, TrainSettings, differences
+from fas.protocols.folds import PROTOCOLS, Fold, make_folds
+from fas.protocols.published import PUBLISHED
+from fas.protocols.results import Figures, FoldResult, Results
+from fas.runs.checkpoint import read_log
+from fas.runs.processes import choose_device, joining_team
+from fas.settings.fields import differences
+from fas.settings.model import ModelSettings
+from fas.settings.source import Level
+from fas.settings.training import TrainSettings
 from fas.training.loop import train
-from fas.training.processes import choose_device, joining_team
 from fas.training.record import recipe, require_same
-from fas.training.run import read_log
 from fas.training.task import Task
 
 

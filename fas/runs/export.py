@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from fas.errors import FasError, requiring_extra
 from fas.files import write_file
 from fas.models.base import Model
-from fas.training.run import Checkpoint
+from fas.runs.checkpoint import Checkpoint
 
 OPSET = 18
 TOLERANCE = 2e-3  # of a logit

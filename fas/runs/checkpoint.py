@@ -20,7 +20,9 @@ from fas.errors import FasError
 from fas.files import read_text, write_file
 from fas.models import build_model
 from fas.models.base import Model
-from fas.settings import CropSettings, TrainSettings, from_dict
+from fas.settings.crop import CropSettings
+from fas.settings.fields import from_dict
+from fas.settings.training import TrainSettings
 
 FORMAT = 1
 CONFIG, LOG, MODEL, STATE = "config.yaml", "log.jsonl", "model.safetensors", "state.safetensors"

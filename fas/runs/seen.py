@@ -6,8 +6,8 @@ from pathlib import Path
 
 import torch
 
-from fas.data.manifest import Sample
-from fas.training.run import read_tensors, write_tensors
+from fas.data.samples import Sample
+from fas.runs.checkpoint import read_tensors, write_tensors
 
 SEEN = "seen.safetensors"
 

@@ -6,8 +6,8 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
-from fas.data.images import is_media
 from fas.errors import FasError
+from fas.media.stills import is_media
 from fas.progress import log
 
 PREPARED_MARK = "crop.json"

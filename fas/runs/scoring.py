@@ -6,14 +6,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fas.data.batches import as_floats, load_images, prefetched
 from fas.data.dataset import Dataset
-from fas.data.manifest import Sample, as_columns
+from fas.data.samples import Sample, as_columns
 from fas.errors import FasError
 from fas.evaluation.scores import Scores
 from fas.models.base import Model
 from fas.progress import progress_bar
-from fas.training.processes import Team
+from fas.runs.inputs import as_floats, load_images
+from fas.runs.processes import Team
+from fas.threads import prefetched
 
 
 def default_workers(device: torch.device) -> int:

@@ -10,10 +10,10 @@ import pytest
 from PIL import Image
 
 from fas import FasError
-from fas.data import camera, video
-from fas.data.faces import find_faces, given_box
-from fas.data.images import read_image
-from fas.settings import CropSettings
+from fas.faces.crops import find_faces, given_box
+from fas.media import camera, video
+from fas.media.stills import read_image
+from fas.settings.crop import CropSettings
 from tests.support import portrait, write_clip
 
 T = Image.Transpose

@@ -6,10 +6,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fas import FasError
-from fas.data.batches import Sampler, as_floats
-from fas.data.manifest import Sample
+from fas.data.samples import Sample
 from fas.data.splits import cells, split_source
-from fas.settings import TrainSettings
+from fas.runs.inputs import as_floats
+from fas.settings.training import TrainSettings
+from fas.training.batches import Sampler
 
 SIZES = {("a", 0): 7, ("a", 1): 30, ("b", 0): 4, ("b", 1): 9, ("c", 1): 5}
 SAMPLES = [

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from PIL import Image
 
-from fas.data.video import pictures
+from fas.media.video import pictures
 
 
 def fresh_frames(camera: str) -> Iterator[Image.Image]:

@@ -9,8 +9,8 @@ import pytest
 from PIL import Image
 
 import fas
-from fas.data import video
 from fas.evaluation import read_scores
+from fas.media import video
 from tests.cli.conftest import recaptured
 from tests.support import QUICK, fas_command, portrait, refused, stored, write_clip
 

@@ -1,24 +1,20 @@
 """Balanced batches of bytes. A step's batch is a function of seed, step and rank, so nothing needs resuming."""
 
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import NamedTuple, TypeVar
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from fas.data.images import model_input, read_image
-from fas.data.manifest import Sample
+from fas.data.samples import Sample
 from fas.data.splits import cells
 from fas.errors import FasError
 from fas.labels import BONAFIDE
-from fas.settings import METHODS, TrainSettings
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
+from fas.runs.inputs import load_images
+from fas.settings.model import METHODS
+from fas.settings.training import TrainSettings
+from fas.threads import prefetched
 
 
 class Batch(NamedTuple):
@@ -76,34 +72,3 @@ class Sampler:
             return Batch(images, job[1].pin_memory() if pin else job[1])
 
         return prefetched(load, ((self.samples(step), self.views(step)) for step in steps), workers)
-
-
-def load_images(samples: Sequence[Sample], size: tuple[int, int], pin: bool = False) -> Tensor:
-    images = torch.empty((len(samples), *size, 3), dtype=torch.uint8, pin_memory=pin)
-    for into, sample in zip(images.numpy(), samples, strict=True):
-        into[:] = model_input(read_image(sample.path), size)
-    return images
-
-
-def as_floats(images: Tensor, views: Tensor | None = None) -> Tensor:
-    """[B, H, W, 3] bytes to a model's input, on their own device, through each image's view if given."""
-    floats = images.permute(0, 3, 1, 2).float().div_(255)
-    if views is None:
-        return floats
-    grid = F.affine_grid(views, list(floats.shape), align_corners=False)
-    return F.grid_sample(floats, grid, padding_mode="border", align_corners=False)
-
-
-def prefetched(function: Callable[[Item], Result], items: Iterable[Item], workers: int) -> Iterator[Result]:
-    """`map`, a few items ahead. Threads do: decoding releases the interpreter lock, and they die with the process."""
-    if not workers:
-        yield from map(function, items)
-        return
-    with ThreadPoolExecutor(workers) as pool:
-        pending: deque[Future[Result]] = deque()
-        for item in items:
-            pending.append(pool.submit(function, item))
-            if len(pending) > workers:
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from PIL import Image
 
-from fas.settings import CropSettings
+from fas.settings.crop import CropSettings
 
 Box = tuple[int, int, int, int]  # left, top, right, bottom
 
@@ -20,7 +20,7 @@ def find_faces(image: Image.Image, settings: CropSettings) -> list[Box]:
     """Boxes inside the image, the largest first."""
     if settings.detector == "none":
         return [(0, 0, *image.size)]
-    from fas.data.mtcnn import detect
+    from fas.faces.mtcnn import detect
 
     smallest = max(SMALLEST_FACE, settings.min_face * min(image.size))
     shrink = int(smallest // SMALLEST_FACE)  # by a whole number, which is quick

@@ -6,10 +6,10 @@ import pytest
 
 from fas import FasError
 from fas.data.dataset import Dataset
-from fas.data.manifest import Sample
-from fas.evaluation.protocols import MICO, make_folds
-from fas.evaluation.results import FoldResult, Results
-from fas.settings import CropSettings
+from fas.data.samples import Sample
+from fas.protocols.folds import MICO, make_folds
+from fas.protocols.results import FoldResult, Results
+from fas.settings.crop import CropSettings
 from tests.data import trees
 from tests.support import QUICK, assert_same_run, fas_command, portrait, refused
 
@@ -136,7 +136,7 @@ def test_mico_from_downloads_to_tables(tmp_path, crops, monkeypatch):
     edited.write_text("\n".join([header, *reversed(lines)]))
     assert fas_command(*command, "--seeds", 2).out == table
     assert edited.read_text().splitlines() == [header, *lines]
-    monkeypatch.setattr("fas.training.scoring.margins", lambda *_: pytest.fail("a finished run was scored again"))
+    monkeypatch.setattr("fas.runs.scoring.margins", lambda *_: pytest.fail("a finished run was scored again"))
     again = fas_command(*command, "--seeds", 2)
     assert (again.out, again.err.count("already at step 6")) == (table, 8)
     assert "holds another run" in refused(*command, "--adapter.kind", "convpass")

@@ -8,11 +8,11 @@ from pathlib import Path
 import numpy as np
 
 from fas.data.dataset import Dataset
-from fas.data.manifest import Sample
+from fas.data.samples import Sample
 from fas.data.splits import held_out
 from fas.errors import FasError, require_choice
 from fas.labels import ATTACK, BONAFIDE
-from fas.settings import Level
+from fas.settings.source import Level
 
 MICO = {"M": "msu-mfsd", "C": "casia-fasd", "I": "replay-attack", "O": "oulu-npu"}
 WCS = {"W": "wmca", "C": "cefa", "S": "casia-surf"}

@@ -11,16 +11,16 @@ import numpy as np
 import torch
 from PIL import Image, ImageDraw
 
-from fas.data.batches import prefetched
-from fas.data.camera import fresh_frames
-from fas.data.faces import Box, cut, find_faces, load_detector
-from fas.data.images import as_rgb, is_video, model_input, read_image
-from fas.data.video import all_frames, spaced_frames
 from fas.errors import FasError
+from fas.faces.crops import Box, cut, find_faces, load_detector
+from fas.media.camera import fresh_frames
+from fas.media.stills import as_rgb, is_video, model_input, read_image
+from fas.media.video import all_frames, spaced_frames
 from fas.progress import log
-from fas.training.processes import choose_device
-from fas.training.run import Checkpoint
-from fas.training.scoring import batch_size, margins, probabilities
+from fas.runs.checkpoint import Checkpoint
+from fas.runs.processes import choose_device
+from fas.runs.scoring import batch_size, margins, probabilities
+from fas.threads import prefetched
 
 MAX_FINDERS = 4  # threads; each brings a team of torch's own
 

@@ -1,0 +1,1 @@
+"""Stills, videos and streams, as a viewer shows them. Nothing here imports torch."""

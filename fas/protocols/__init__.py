@@ -1,0 +1,1 @@
+"""Benchmarks: their folds, their runs and their tables."""
