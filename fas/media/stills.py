@@ -58,3 +58,14 @@ def read_image(path: str | Path) -> Image.Image:
 def model_input(crop: Image.Image, size: tuple[int, int]) -> np.ndarray:
     """[H, W, 3] bytes. Training, evaluation and prediction all resize here."""
     return np.asarray(crop.resize(size[::-1], Image.Resampling.BILINEAR))
+
+
+class Still:
+    def __init__(self, name: str, picture: Image.Image) -> None:
+        self.name = name
+        self.size = picture.size  # upright, at full scale
+        self._picture = picture
+
+    def picture(self, least_side: int | None = None) -> Image.Image:
+        """The whole picture. With `least_side` it may come smaller, but its shorter side not under that."""
+        return self._picture
