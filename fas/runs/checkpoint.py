@@ -1,66 +1,40 @@
-"""The run folder. Nothing in it is executed on loading, and every file is replaced whole or not at all.
-
-config.yaml         the settings; `--config` reads it       log.jsonl               a line for each step
-model.safetensors   the chosen trainable weights            scores-validation.csv   at those weights
-state.safetensors   what resuming needs                     scores-target.csv       if there is a target
-seen.safetensors    which files it learned from
-"""
+"""A run's model file: the trained weights, and all that is needed to use them as they were trained."""
 
 import dataclasses
-import json
-from dataclasses import dataclass
+import os
+import shutil
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
+import numpy as np
 import torch
 from torch import Tensor
 
 from fas.errors import FasError
-from fas.files import read_text, write_file
+from fas.files import locked, replacing
 from fas.models import build_model
 from fas.models.base import Model
+from fas.runs.folder import BACKBONE, MODEL, STATE, read_tensors, write_tensors
+from fas.runs.folder import TARGET_SCORES, VALIDATION_SCORES, read_log  # noqa: F401  (until its callers have moved)
 from fas.settings.crop import CropSettings
 from fas.settings.fields import from_dict
+from fas.settings.recipes import from_format_1
 from fas.settings.training import TrainSettings
 
-FORMAT = 1
-CONFIG, LOG, MODEL, STATE = "config.yaml", "log.jsonl", "model.safetensors", "state.safetensors"
-VALIDATION_SCORES, TARGET_SCORES = "scores-validation.csv", "scores-target.csv"
-
-
-def write_tensors(path: Path, tensors: dict[str, Tensor], facts: dict[str, Any]) -> None:
-    """Each fact is a JSON value in the file's metadata."""
-    metadata = {name: json.dumps(value) for name, value in {"format": FORMAT, **facts}.items()}
-    write_file(
-        path, safetensors.torch.save({name: t.detach().cpu().contiguous() for name, t in tensors.items()}, metadata)
-    )
-
-
-def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    try:
-        with safetensors.safe_open(path, "pt") as file:
-            metadata, names = file.metadata() or {}, file.keys()
-            tensors = {name: file.get_tensor(name).clone() for name in names}
-    except safetensors.SafetensorError as error:
-        raise FasError(f"{path} is truncated or damaged ({error}). Copy it again") from error
-    if not metadata.get("format", "").isdigit():
-        raise FasError(f"{path} was not written by fas")
-    if int(metadata["format"]) > FORMAT:
-        raise FasError(f"{path} has format {metadata['format']}, and this fas reads up to {FORMAT}. Upgrade fas")
-    return tensors, {name: json.loads(value) for name, value in metadata.items() if name != "format"}
+SEEN_PREFIX = "seen/"  # no parameter's name holds a slash
+CALIBRATED = "calibrated"  # begins the source of a threshold that a user set
 
 
 def set_weights(model: Model, weights: dict[str, Tensor]) -> None:
-    if {name: p.shape for name, p in model.trainable().items()} != {name: t.shape for name, t in weights.items()}:
+    expected = {name: parameter.shape for name, parameter in model.trainable().items()}
+    if expected != {name: tensor.shape for name, tensor in weights.items()}:
         raise FasError("the stored weights do not fit the model that their settings describe")
     model.load_state_dict(weights, strict=False)
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """model.safetensors: a trained model, and everything needed to use it as it was trained."""
-
     weights: dict[str, Tensor]
     settings: TrainSettings
     crop: CropSettings
@@ -69,45 +43,62 @@ class Checkpoint:
     step: int
     fingerprint: str  # of the backbone
     domains: list[str]  # that it was trained on
+    chosen_by: str = "last step"  # or "validation loss", or "the user's own loop"
+    adapted: bool = False  # it began as another run's weights
+    seen: dict[str, np.ndarray] = field(default_factory=dict)  # what it learned from, as hashes
+    path: Path | None = None  # where it was read from
 
-    def write(self, folder: Path) -> None:
-        facts = dataclasses.asdict(dataclasses.replace(self, weights={}))
-        del facts["weights"]
-        write_tensors(folder / MODEL, self.weights, facts | {"backbone": self.settings.backbone_name})
+    @property
+    def calibrated(self) -> bool:
+        return self.threshold_source.startswith(CALIBRATED)
+
+    def write(self, path: Path) -> None:
+        path = path / MODEL if path.is_dir() else path
+        facts = {name: getattr(self, name) for name in _FACTS}
+        facts["settings"] = dataclasses.asdict(self.settings)
+        facts["crop"] = dataclasses.asdict(self.crop)
+        facts["backbone"] = self.settings.backbone_name
+        seen = {SEEN_PREFIX + name: torch.tensor(values) for name, values in self.seen.items()}
+        write_tensors(path, self.weights | seen, facts)
 
     @classmethod
-    def read(cls, run: Path) -> "Checkpoint":
-        path = run / MODEL if run.is_dir() else run
-        if not path.is_file():
-            started = (run / STATE).exists()
-            raise FasError(
-                f"{run} has no model yet. Repeat `fas train` to go on"
-                if started
-                else f"{run} is not a run: {MODEL} is missing"
-            )
-        weights, facts = read_tensors(path)
+    def read(cls, run: str | os.PathLike[str]) -> "Checkpoint":
+        """From a run's folder, or from its model file."""
+        path = _model_file(Path(run))
+        tensors, facts = read_tensors(path)
         try:
-            values = {field.name: facts[field.name] for field in dataclasses.fields(cls) if field.name != "weights"}
+            if facts["format"] == 1:
+                facts = _from_format_1(facts)
+            return cls(
+                weights={name: tensor for name, tensor in tensors.items() if not name.startswith(SEEN_PREFIX)},
+                settings=from_dict(TrainSettings, facts["settings"]),
+                crop=from_dict(CropSettings, facts["crop"]),
+                seen={
+                    name.removeprefix(SEEN_PREFIX): tensor.numpy()
+                    for name, tensor in tensors.items()
+                    if name.startswith(SEEN_PREFIX)
+                },
+                path=path,
+                **{name: facts[name] for name in _FACTS},
+            )
         except KeyError as error:
             raise FasError(f"{path} is not a run's {MODEL}: it lacks {error}") from None
-        values |= {
-            "settings": from_dict(TrainSettings, facts["settings"]),
-            "crop": from_dict(CropSettings, facts["crop"]),
-        }
-        return cls(weights, **values)
 
     def build(self, kernels: str, precision: str, device: torch.device, weights: str | None = None) -> Model:
         """The model, ready to score. `weights` is a local file of the backbone's."""
+        settings = dataclasses.replace(self.settings, weights=weights or self.local_weights())
         with torch.random.fork_rng([]):
-            model = build_model(
-                dataclasses.replace(self.settings, weights=weights or self.local_weights()), kernels, precision, device
-            )
+            model = build_model(settings, kernels, precision, device)
         self.load_into(model)
         return model.eval()
 
     def local_weights(self) -> str | None:
-        """The file that it was trained with, if this machine has it."""
-        return self.settings.weights if self.settings.weights and Path(self.settings.weights).is_file() else None
+        """The backbone that was packed with it, or else the file that it was trained with, if this machine has it."""
+        if self.path and self.path.with_name(BACKBONE).is_file():
+            return str(self.path.with_name(BACKBONE).absolute())
+        if self.settings.weights and Path(self.settings.weights).is_file():
+            return self.settings.weights
+        return None
 
     def load_into(self, model: Model) -> None:
         if model.fingerprint != self.fingerprint:
@@ -119,6 +110,51 @@ class Checkpoint:
         set_weights(model, self.weights)
 
 
-def read_log(folder: Path) -> list[dict[str, Any]]:
-    """A last line that a crash cut short is left out."""
-    return [json.loads(line) for line in read_text(folder / LOG).split("\n")[:-1]] if (folder / LOG).exists() else []
+_FACTS = ("threshold", "threshold_source", "step", "fingerprint", "domains", "chosen_by", "adapted")
+
+
+def _model_file(run: Path) -> Path:
+    path = run / MODEL if run.is_dir() else run
+    if path.is_file():
+        return path
+    if (run / STATE).exists():
+        raise FasError(f"{run} has no model yet. Repeat `fas train` to go on")
+    raise FasError(f"{run} is not a run: {MODEL} is missing")
+
+
+def _from_format_1(facts: dict[str, Any]) -> dict[str, Any]:
+    """Format 1 did not record how a calibrated run's checkpoint was chosen, nor whether a run was adapted."""
+    chosen_by = {"validation EER": "validation loss", "default": "last step"}.get(facts["threshold_source"], "")
+    return facts | {
+        "settings": from_format_1(facts["settings"]),
+        "crop": facts["crop"] | ({"context": 0.0} if hasattr(CropSettings, "context") else {}),
+        "chosen_by": chosen_by,
+        "adapted": False,
+    }
+
+
+def save_threshold(checkpoint: Checkpoint, threshold: float, source: str) -> None:
+    """Makes it the threshold of the file that `checkpoint` was read from. `source` says what it was set for."""
+    assert checkpoint.path
+    with locked(checkpoint.path.parent):
+        current = Checkpoint.read(checkpoint.path)
+        if _contents(current) != _contents(checkpoint):
+            raise FasError(
+                f"{checkpoint.path} was trained on or calibrated meanwhile, so nothing was saved. Calibrate it again"
+            )
+        source = source if source.startswith(CALIBRATED) else f"{CALIBRATED}: {source}"
+        dataclasses.replace(current, threshold=threshold, threshold_source=source).write(checkpoint.path)
+
+
+def _contents(checkpoint: Checkpoint) -> tuple[object, ...]:
+    weights = {name: tensor.numpy().tobytes() for name, tensor in checkpoint.weights.items()}
+    return weights, checkpoint.step, checkpoint.threshold
+
+
+def pack(checkpoint: Checkpoint, folder: Path, backbone: Path | None) -> None:
+    """Writes a run that needs no network: the model file, with the backbone's weights beside it."""
+    with locked(folder):
+        if backbone:
+            with replacing(folder / BACKBONE) as partial:
+                shutil.copyfile(backbone, partial)
+        checkpoint.write(folder / MODEL)

@@ -1,33 +1,52 @@
-"""What defines a training run."""
+"""What defines a training run. The defaults here are the `paper` recipe; recipes.py has the others."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from fas.settings.crop import DecisionSettings, View
 from fas.settings.fields import within
 from fas.settings.model import Kernels, ModelSettings, Precision
 
+Recipe = Literal["default", "fast", "paper"]
+
 
 @dataclass(frozen=True)
 class TrainSettings(ModelSettings):
-    steps: int = within(1, 10**9, 4000)
-    """Optimiser steps."""
+    recipe: Recipe = "paper"
+    """The defaults that every other setting overrides: the most accurate, a cheaper model, or the papers' own."""
+    steps: int | None = within(1, 10**9, 4000)
+    """Optimiser steps. With None, their number follows the number of recordings."""
     batch_size: int | None = within(2, 65_536, None)
-    """Images a step in each process, rounded down to what balances. By default 48, or 32 for S-CPTL."""
+    """Images a step in each process, rounded down to what balances. With None, the recipe chooses."""
+    optimizer: str = "adam"
+    """adam, adamw or sgd."""
     lr: float = within(0, 1e30, 1e-4)
-    """Adam's learning rate."""
-    target: str | None = None
-    """A domain to keep out of training, and to evaluate at the end."""
-    validation_share: float = within(0, 0.9, 0.2)
-    """Of the source, held out by subject or video where the manifest has no validation split."""
-    validate_every: int | None = within(1, 10**9, None)
-    """Steps between validations. By default a tenth of the run."""
+    """The learning rate, at its highest."""
+    weight_decay: float = within(0, 100, 0.0)
+    """Of the optimiser."""
+    schedule: str = "constant"
+    """Of the learning rate: constant, or cosine, which also warms up for a tenth of the run."""
+    average: float = within(0, 1, 0.0)
+    """Keep a running mean of the weights over about this last share of the steps, and use that. 0 turns it off."""
+    augment: str = "none"
+    """Beyond flips and crops: none, or exposure, which makes each image brighter or darker."""
     flip: bool = True
     """Mirror half of the training images."""
     min_crop: float = within(0.1, 1, 0.85)
     """Random crops keep at least this share of each side. 1 turns them off."""
+    close_ups: float = within(0, 1, 0.0)
+    """The share of context crops that training cuts down to a close-up of the face."""
     view: View = "face"
     """What the model sees: the face's box, or the face with its surroundings."""
     decision: DecisionSettings = DecisionSettings()
+    target: str | None = None
+    """A domain to keep out of training, and to evaluate at the end."""
+    selection: Literal["validation", "last"] = "validation"
+    """Let validation choose the checkpoint and the threshold; or keep the last step, with a threshold of 0.5."""
+    validation_share: float = within(0, 0.9, 0.2)
+    """Of the source, held out by subject or video where the manifest has no validation split."""
+    validate_every: int | None = within(1, 10**9, None)
+    """Steps between validations. With None, a tenth of the run."""
     accumulate: int = within(1, 4096, 1)
     """Split each batch into this many passes, to save memory."""
     checkpointing: bool = False
@@ -39,7 +58,7 @@ class TrainSettings(ModelSettings):
     device: str = "auto"
     """cpu, cuda, cuda:1 and so on. By default a GPU if there is one."""
     workers: int | None = within(0, 256, None)
-    """Threads that load images. By default 1 on a CPU and 8 on a GPU."""
+    """Threads that load images. With None, 1 on a CPU and 8 on a GPU."""
     tensorboard: bool = False
     """Also log to RUN/tensorboard."""
 

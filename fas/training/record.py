@@ -13,7 +13,7 @@ from torch import Tensor
 
 from fas.errors import FasError, requiring_extra
 from fas.files import write_file
-from fas.runs.checkpoint import CONFIG, LOG, MODEL, STATE, read_log, read_tensors, write_tensors
+from fas.runs.folder import CONFIG, LOG, MODEL, STATE, read_log, read_tensors, write_tensors
 from fas.settings.fields import differences
 from fas.settings.training import RESUMABLE, TrainSettings
 
@@ -44,6 +44,7 @@ def read_state(folder: Path, identity: dict[str, Any]) -> tuple[Progress, Groups
             raise FasError(f"{folder} has a {taken[0]} but no {STATE} to resume from. Choose another --out")
         return None
     tensors, facts = read_tensors(folder / STATE)
+    del facts["format"]
     progress = Progress(**facts)
     if not progress.step and not (folder / MODEL).exists():  # it never got going, so there is nothing to lose
         return None
