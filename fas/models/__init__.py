@@ -1,6 +1,5 @@
-"""The methods, each behind the interface of `Model`."""
+"""What every method is built from, and the building of one."""
 
-import importlib
 from typing import Any
 
 import torch
@@ -8,9 +7,12 @@ import torch
 from fas.models.base import Model
 from fas.models.encoder import Backbone
 from fas.models.precision import compute_dtype
-from fas.models.weights import fingerprint, randomise
+from fas.models.weights import fingerprint, pin, randomise
 from fas.settings.fields import from_dict
-from fas.settings.model import METHODS, ModelSettings
+from fas.settings.methods import method_class
+from fas.settings.model import ModelSettings
+
+__all__ = ["Model", "build_model", "create_model", "pin"]
 
 
 def create_model(
@@ -24,21 +26,23 @@ def create_model(
     """A model whose adapters and head are ready to train.
 
     Args:
-        method: "s-adapter" or "s-cptl".
+        method: "s-adapter", "s-cptl", "combined", or one that was registered.
         kernels: auto, cpp, triton, cuda or reference.
         precision: auto, fp32, bf16, fp16 or int8.
         settings: any field of `ModelSettings`, such as `backbone`, `pretrained`, `image_size` or
-            `adapter={"kind": "convpass"}`.
+            `adapter={"kind": "convpass"}`. Without a `seed`, start values come from torch's own generator.
     """
-    return build_model(
-        from_dict(ModelSettings, {"method": method, **settings}), kernels, precision, torch.device(device)
-    )
+    checked = pin(from_dict(ModelSettings, {"method": method, **settings}))
+    with torch.random.fork_rng([], enabled="seed" in settings):
+        if "seed" in settings:
+            torch.default_generator.manual_seed(checked.seed)
+        return build_model(checked, kernels, precision, torch.device(device))
 
 
 def build_model(settings: ModelSettings, kernels: str, precision: str, device: torch.device) -> Model:
+    """Start values come from torch's own generator."""
     compute_dtype(precision, device)  # refuses before anything is downloaded
-    module, _, name = METHODS[settings.method].model.rpartition(".")
-    model: Model = getattr(importlib.import_module(module), name)(settings, kernels, precision)
+    model: Model = method_class(settings.method)(settings)
     if not settings.pretrained:
         randomise(model, settings.seed)
     model.fingerprint = fingerprint(model)
@@ -46,4 +50,5 @@ def build_model(settings: ModelSettings, kernels: str, precision: str, device: t
     for backbone in model.modules():
         if isinstance(backbone, Backbone):
             backbone.set_precision(precision)
+    model.encoder.set_kernels(kernels)
     return model

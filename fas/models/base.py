@@ -1,11 +1,13 @@
 """The interface that the trainer and every command know a method by."""
 
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fas.models.encoder import Encoder
+from fas.settings.model import ModelSettings, NoOptions, read_options
 
 
 class StyleLayout(NamedTuple):
@@ -13,6 +15,15 @@ class StyleLayout(NamedTuple):
 
     domains: int = 0
     samples: int = 0
+
+
+class Batch(NamedTuple):
+    """What a method's losses see, on the model's device."""
+
+    images: Tensor  # [B, 3, H, W]: float RGB in [0, 1]
+    labels: Tensor  # [B]: 0 for bona fide, 1 for attack
+    domains: Tensor  # [B]: the index of each image's domain
+    layout: StyleLayout = StyleLayout()
 
 
 def new_head(features: int) -> nn.Linear:
@@ -23,20 +34,41 @@ def new_head(features: int) -> nn.Linear:
 
 
 class Model(nn.Module):
-    """Float RGB in [0, 1], [B, 3, H, W], to logits [B, 2]: bona fide, then attack."""
+    """Float RGB in [0, 1], [B, 3, H, W], to logits [B, 2]: bona fide, then attack.
+
+    A method sets `encoder` and defines `compute`. It overrides `losses` to train on anything else.
+    """
+
+    Options: ClassVar[type] = NoOptions  # the dataclass that `settings.options` fills
+    default_backbone: ClassVar[str] = "vit_base_patch16_224"
+    default_batch_size: ClassVar[int] = 48
+    foreign_settings: ClassVar[tuple[str, ...]] = ()  # which only other methods read, and so are refused
 
     encoder: Encoder
     fingerprint: str  # of the frozen weights, as they were before any rounding
+
+    def __init__(self, settings: ModelSettings) -> None:
+        super().__init__()
+        self.settings = settings
+        self.options: Any = read_options(self.Options, settings.options)
 
     def forward(self, images: Tensor, layout: StyleLayout | None = None) -> Any:
         """The logits; or, given a training batch's layout, the logits and the method's weighted auxiliary loss."""
         logits, auxiliary = self.compute(images, layout or StyleLayout())
         if layout is None:
             return logits
-        return logits, logits.new_zeros(()) if auxiliary is None else auxiliary
+        if auxiliary is None:
+            auxiliary = logits.new_zeros(())
+        return logits, auxiliary
 
     def compute(self, images: Tensor, layout: StyleLayout) -> tuple[Tensor, Tensor | None]:
+        """The logits, and the auxiliary loss if there is one."""
         raise NotImplementedError
+
+    def losses(self, batch: Batch) -> dict[str, Tensor]:
+        """Named scalars, already weighted, with the same names at every step. Training minimises their sum."""
+        logits, auxiliary = self(batch.images, batch.layout)
+        return {"cross_entropy": F.cross_entropy(logits, batch.labels), "auxiliary": auxiliary}
 
     def notes(self, layout: StyleLayout) -> list[str]:
         """What a user should know about training on batches of this layout."""

@@ -26,8 +26,8 @@ class TextTower(Backbone):
     visible: Tensor
     ends: Tensor
 
-    def __init__(self, sentences: tuple[str, str], prompt_tokens: int, precision: str, **shape: int) -> None:
-        super().__init__(precision)
+    def __init__(self, sentences: tuple[str, str], prompt_tokens: int, **shape: int) -> None:
+        super().__init__()
         with requiring_extra("clip", "S-CPTL"):
             from open_clip import tokenize
             from open_clip.transformer import QuickGELU, TextTransformer

@@ -25,9 +25,9 @@ class Encoding(NamedTuple):
 class Backbone(nn.Module):
     """Frozen layers whose matrices are stored once, in the type that they are multiplied in."""
 
-    def __init__(self, precision: str) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self.precision = precision
+        self.precision = "fp32"
 
     def matrices(self) -> list[nn.Parameter]:
         """With their biases."""
@@ -63,15 +63,16 @@ class Encoder(Backbone):
     mean: Tensor
     deviation: Tensor
 
-    def __init__(self, vit: Any, kernels: str, precision: str) -> None:
-        super().__init__(precision)
+    def __init__(self, vit: Any) -> None:
+        super().__init__()
+        self.width: int = vit.head_hidden_size
         self.vit, self.checkpointing = vit, False
         self.image_size: tuple[int, int] = tuple(vit.patch_embed.img_size)
         self.fusable = all(fusable(block) for block in vit.blocks)
         self.plain_branches = all(has_plain_branches(block) for block in vit.blocks)
         for name, key in (("mean", "mean"), ("deviation", "std")):
             self.register_buffer(name, torch.tensor(vit.pretrained_cfg[key]).view(3, 1, 1), persistent=False)
-        self.set_kernels(kernels)
+        self.set_kernels("auto")
 
     def matrices(self) -> list[nn.Parameter]:
         modules = *self.vit.patch_embed.modules(), *self.vit.blocks.modules()

@@ -1,11 +1,12 @@
 """Finds a backbone's weights, and recognises them again."""
 
+import dataclasses
 import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from pickle import UnpicklingError
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import timm
@@ -16,7 +17,10 @@ from torch.overrides import TorchFunctionMode
 
 from fas.errors import FasError, suggestion
 from fas.nn.injection import require_adaptable
-from fas.settings.model import METHODS, ModelSettings
+from fas.settings.methods import default_backbone
+from fas.settings.model import ModelSettings
+
+Settings = TypeVar("Settings", bound=ModelSettings)
 
 
 @contextmanager
@@ -88,10 +92,15 @@ def load_vit(settings: ModelSettings, file: str | None = None, classes: int = 0)
 
 def pinned(settings: ModelSettings) -> str:
     """The backbone's name with its weights' tag, since timm's default tag for an architecture can change."""
-    name, usual = settings.backbone_name, METHODS[settings.method].backbone
+    name, usual = settings.backbone_name, default_backbone(settings.method)
     name = usual if name == usual.partition(".")[0] else name
     config = timm.get_pretrained_cfg(name) if timm.is_model(name) else None
     return f"{config.architecture}.{config.tag}" if config and config.tag else name
+
+
+def pin(settings: Settings, crop_size: int = 224) -> Settings:
+    """The settings of a new model, with what they leave open about the backbone written in."""
+    return dataclasses.replace(settings, backbone=pinned(settings))
 
 
 def randomise(model: nn.Module, seed: int) -> None:

@@ -1,11 +1,17 @@
 """What defines a model."""
 
-import functools
-from dataclasses import dataclass
-from typing import Literal
+import contextlib
+import dataclasses
+import json
+import typing
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from operator import attrgetter
+from typing import Any, Literal
 
-from fas.errors import FasError, require_choice
-from fas.settings.fields import Checked, within
+from fas.errors import FasError
+from fas.settings.fields import Checked, from_dict, within
+from fas.settings.methods import BUILT_IN, default_backbone, method_class
 
 Kernels = Literal["auto", "cpp", "triton", "cuda", "reference"]
 Precision = Literal["auto", "fp32", "bf16", "fp16", "int8"]
@@ -13,21 +19,37 @@ Precision = Literal["auto", "fp32", "bf16", "fp16", "int8"]
 
 @dataclass(frozen=True)
 class Method:
-    model: str  # its class
     backbone: str
     batch_size: int
-    foreign: tuple[str, ...]  # settings that only other methods read
 
 
 METHODS = {
-    "s-adapter": Method("fas.models.s_adapter.SAdapterModel", "vit_base_patch16_224", 48, ("prompts",)),
-    "s-cptl": Method(
-        "fas.models.s_cptl.SCptlModel",
-        "vit_base_patch16_clip_quickgelu_224.openai",
-        32,
-        ("style_weight", "adapter.kind", "adapter.placement", "adapter.bins", "adapter.theta"),
-    ),
+    "s-adapter": Method("vit_base_patch16_224", 48),
+    "s-cptl": Method("vit_base_patch16_clip_quickgelu_224.openai", 32),
+    "combined": Method("vit_base_patch16_clip_quickgelu_224.openai", 32),
 }
+
+
+@dataclass(frozen=True)
+class NoOptions:
+    """For a method with no settings of its own."""
+
+
+def read_options(kind: type, values: Mapping[str, Any]) -> Any:
+    """A method's own settings. The command line gives every value as text."""
+    hints = typing.get_type_hints(kind)
+    if values and not hints:
+        raise FasError(f"this method takes no options, but was given {', '.join(map(str, values))}")
+    parsed = dict(values)
+    for name, value in values.items():
+        if isinstance(value, str) and not _takes_text(hints.get(str(name).replace("-", "_"))):
+            with contextlib.suppress(ValueError):  # from_dict names what is wrong with it
+                parsed[name] = json.loads({"True": "true", "False": "false", "None": "null"}.get(value, value))
+    return from_dict(kind, parsed, "options.")
+
+
+def _takes_text(hint: Any) -> bool:
+    return hint is str or any(part is str or isinstance(part, str) for part in typing.get_args(hint))
 
 
 @dataclass(frozen=True)
@@ -68,10 +90,10 @@ class PromptSettings(Checked):
 
 @dataclass(frozen=True)
 class ModelSettings(Checked):
-    method: Literal["s-adapter", "s-cptl"] = "s-adapter"
-    """Which paper's model."""
+    method: str = "s-adapter"
+    """s-adapter, s-cptl, combined (both papers together), or one that an installed package adds."""
     backbone: str | None = None
-    """A timm ViT. By default ViT-B/16, with ImageNet weights for S-Adapter and CLIP's for S-CPTL."""
+    """A timm ViT. By default ViT-B/16, with ImageNet weights for S-Adapter and CLIP's for the others."""
     pretrained: bool = True
     """Otherwise the backbone is random, and rebuilt from the seed."""
     weights: str | None = None
@@ -86,16 +108,24 @@ class ModelSettings(Checked):
     """Of the start values, the validation split, the sample order, the augmentation and dropout."""
     adapter: AdapterSettings = AdapterSettings()
     prompts: PromptSettings = PromptSettings()
+    options: dict = field(default_factory=dict, hash=False)
+    """The own settings of a method from another package, as pairs of a name and a value."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_choice("method", self.method, METHODS)
-        for name in filter(self._is_changed, METHODS[self.method].foreign):
-            raise FasError(f"{name} does not apply to method {self.method}")
+        differs_by_method = any(self._is_changed(name) for name in ("style_weight", "adapter", "prompts"))
+        if self.method in BUILT_IN and not self.options and not differs_by_method:
+            return  # nothing to check, so `--help` need not import the method
+        method = method_class(self.method)
+        for name in method.foreign_settings:
+            if self._is_changed(name):
+                raise FasError(f"{name} does not apply to method {self.method}")
+        # With their defaults, so that a run keeps its meaning when the method's defaults change.
+        options = dataclasses.asdict(read_options(method.Options, self.options))
+        object.__setattr__(self, "options", options)
 
     def _is_changed(self, name: str) -> bool:
-        given, default = (functools.reduce(getattr, name.split("."), of) for of in (self, ModelSettings))
-        return given != default
+        return attrgetter(name)(self) != attrgetter(name)(ModelSettings)
 
     def ignored(self) -> list[str]:
         """The changed settings that this kind of adapter, or this variant, never reads."""
@@ -111,4 +141,4 @@ class ModelSettings(Checked):
 
     @property
     def backbone_name(self) -> str:
-        return self.backbone or METHODS[self.method].backbone
+        return self.backbone or default_backbone(self.method)

@@ -215,6 +215,6 @@ def test_a_wrong_input_is_named(images):
 
 
 def test_training_imports_no_media_detector_or_clip_package():
-    code = "import sys, fas.training.loop, fas.models.s_adapter"
+    code = "import sys, fas.training.loop, fas.methods"
     code += "; print({'av', 'facenet_pytorch', 'open_clip', 'tyro'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"

@@ -3,8 +3,8 @@ import torch
 import torch.nn.functional as F
 
 import fas
+from fas.methods.s_cptl import CLIP_REPOSITORY, VARIANTS
 from fas.models.base import StyleLayout
-from fas.models.s_cptl import CLIP_REPOSITORY, VARIANTS
 from fas.training.batches import Batch
 from fas.training.step import Step
 from tests.models.support import assert_fused_agrees, step

@@ -10,13 +10,17 @@ from torch import Tensor, nn
 from fas.errors import FasError
 from fas.models.base import Model, StyleLayout, new_head
 from fas.models.clip_text import TextTower
-from fas.models.encoder import Encoder
+from fas.models.encoder import Encoder, Encoding
 from fas.models.weights import explaining_absence, load_vit, pinned
 from fas.nn import add_adapters
 from fas.nn.adapter import Taps
-from fas.settings.model import METHODS, ModelSettings
+from fas.settings.model import ModelSettings
 
 CLIP_REPOSITORY = "timm/vit_base_patch16_clip_224.openai"
+REPOSITORIES = {
+    "vit_base_patch16_clip_quickgelu_224.openai": CLIP_REPOSITORY,
+    "vit_base_patch32_clip_quickgelu_224.openai": "timm/vit_base_patch32_clip_224.openai",
+}
 FEATURES = 512
 LOGIT_SCALE = 100.0  # where CLIP's training clamps it, and where the released weights ended
 START_DEVIATION = 0.01
@@ -48,26 +52,38 @@ def _clip_file(settings: ModelSettings) -> str | None:
     """One file holds both towers."""
     if not settings.pretrained:
         return None
-    if pinned(settings) != (name := METHODS["s-cptl"].backbone):
-        raise FasError(f"S-CPTL needs CLIP's own image tower, {name}, not {settings.backbone_name}")
-    with explaining_absence(name, CLIP_REPOSITORY, settings.weights):
-        return settings.weights or hf_hub_download(CLIP_REPOSITORY, "open_clip_model.safetensors")
+    name = pinned(settings)
+    if name not in REPOSITORIES:
+        raise FasError(f"S-CPTL needs CLIP's own image tower, {' or '.join(REPOSITORIES)}, not {name}")
+    with explaining_absence(name, REPOSITORIES[name], settings.weights):
+        return settings.weights or hf_hub_download(REPOSITORIES[name], "open_clip_model.safetensors")
+
+
+def _draw_start_values(parameters: dict[str, nn.Parameter]) -> None:
+    for name, parameter in parameters.items():
+        if parameter.requires_grad:
+            nn.init.normal_(parameter, std=0 if name.endswith("bias") else START_DEVIATION)
 
 
 class SCptlModel(Model):
-    def __init__(self, settings: ModelSettings, kernels: str, precision: str) -> None:
-        super().__init__()
+    default_backbone = "vit_base_patch16_clip_quickgelu_224.openai"
+    default_batch_size = 32
+    foreign_settings: tuple[str, ...] = (
+        "style_weight",
+        "adapter.kind",
+        "adapter.placement",
+        "adapter.bins",
+        "adapter.theta",
+    )
+
+    def __init__(self, settings: ModelSettings) -> None:
+        super().__init__(settings)
         options, file = settings.prompts, _clip_file(settings)
         self.variant, self.alpha = (variant := VARIANTS[options.variant]), options.alpha
-        vit = add_adapters(
-            load_vit(settings, file, FEATURES).requires_grad_(False),
-            kind="convpass" if variant.adapters else "none",
-            width=settings.adapter.width,
-            dropout=settings.adapter.dropout,
-            convolve_prefix=True,
-        )
-        vit.head.requires_grad_(False)  # it is CLIP's projection
-        self.encoder = Encoder(vit, kernels, precision)
+        vit = load_vit(settings, file, FEATURES).requires_grad_(False)  # its head is CLIP's projection
+        self.adapt(vit)
+        vit.head.requires_grad_(False)
+        self.encoder = Encoder(vit)
         if variant.head:
             self.head = new_head(FEATURES)
             return
@@ -78,33 +94,47 @@ class SCptlModel(Model):
         if self.count and self.depth > layers:
             raise FasError(f"prompts.depth is {self.depth}, but the towers have {layers} layers")
         sentences = options.bonafide, options.attack
-        self.text = TextTower(
-            sentences, self.count, precision, width=width, heads=8, layers=layers, output_dim=FEATURES
-        )
+        self.text = TextTower(sentences, self.count, width=width, heads=8, layers=layers, output_dim=FEATURES)
         if file:
             with explaining_absence(settings.backbone_name, CLIP_REPOSITORY, file):
                 self.text.load(file)
         if variant.tokens:
             self.tokens = nn.Parameter(torch.empty(self.depth, self.count, width))
         if variant.style:
-            self.style_weight = nn.Parameter(torch.empty(self.depth, 2 * settings.adapter.width, width))
+            self.style_weight = nn.Parameter(
+                torch.empty(self.depth, 2 * vit.blocks[0].adapter_mlp.up.in_features, width)
+            )
             self.style_bias = nn.Parameter(torch.empty(self.depth, 1, width))
-        for name, parameter in self.trainable().items():
-            nn.init.normal_(parameter, std=0 if name.endswith("bias") else START_DEVIATION)
+        _draw_start_values(dict(self.named_parameters(recurse=False)))
+        self.start_adapters()
         if variant.image:
             self.meta = nn.Sequential(nn.Linear(FEATURES, FEATURES // 16), nn.ReLU(), nn.Linear(FEATURES // 16, width))
         self._remembered: tuple[Any, Tensor] | None = None
 
+    def adapt(self, vit: Any) -> None:
+        """Freezes the ViT and gives it its adapters."""
+        adapter = self.settings.adapter
+        kind = "convpass" if self.variant.adapters else "none"
+        add_adapters(vit, kind=kind, width=adapter.width, dropout=adapter.dropout, convolve_prefix=True)
+
+    def start_adapters(self) -> None:
+        _draw_start_values(dict(self.encoder.named_parameters()))
+
     def compute(self, images: Tensor, layout: StyleLayout) -> tuple[Tensor, Tensor | None]:
+        return self.classify(self.encode(images)), None
+
+    def encode(self, images: Tensor, tapped: int = 0) -> Encoding:
         reads_last_block = self.variant.style and self.depth == len(self.encoder.vit.blocks)
-        pooled, taps = self.encoder(images, images.shape[0] if reads_last_block else 0)
-        with torch.autocast(images.device.type, enabled=False):
-            features = self.encoder.vit.head(pooled)
+        return self.encoder(images, images.shape[0] if reads_last_block else tapped)
+
+    def classify(self, encoding: Encoding) -> Tensor:
+        with torch.autocast(self.device.type, enabled=False):
+            features = self.encoder.vit.head(encoding.features)
             if self.variant.head:
-                return self.head(features), None
+                return self.head(features)
             features = F.normalize(features, dim=1)
-            sentences = F.normalize(self._sentences(features, taps), dim=2)
-            return LOGIT_SCALE * (sentences * features[:, None]).sum(2), None
+            sentences = F.normalize(self._sentences(features, encoding.taps), dim=2)
+            return LOGIT_SCALE * (sentences * features[:, None]).sum(2)
 
     def _sentences(self, features: Tensor, taps: list[Taps]) -> Tensor:
         """[B, 2, size]; or [1, 2, size] where no image conditions them."""
