@@ -6,6 +6,7 @@ from typing import Literal
 from fas.settings.fields import Checked, within
 
 View = Literal["face", "context"]
+VIEWS: tuple[View, ...] = ("face", "context")
 
 
 @dataclass(frozen=True)
@@ -16,12 +17,19 @@ class CropSettings(Checked):
     """With none, the images are taken to be face crops already."""
     margin: float = within(0, 2, 0.0)
     """Added on each side of the face's box, as a share of its size."""
+    context: float = within(0, 5, 2.4)
+    """Side of the square that shows a face with its surroundings, in face boxes. With 0 there is none."""
     size: int = within(16, 1024, 224)
     """Side of a crop in pixels."""
     min_face: float = within(0.01, 0.5, 0.075)
     """The smallest face to look for, as a share of the frame's shorter side."""
     frames: int = within(1, 100_000, 10)
     """Evenly spaced frames to keep from each video."""
+
+    @property
+    def has_context(self) -> bool:
+        """Without it, every view of a face is its tight crop."""
+        return self.context > 0 and self.detector != "none"
 
 
 @dataclass(frozen=True)
