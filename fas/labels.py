@@ -1,6 +1,8 @@
 """Label 0 is bona fide and 1 is attack. A score is the probability of attack. Polarity is never guessed."""
 
 import re
+import unicodedata
+from collections.abc import Sequence
 
 BONAFIDE, ATTACK = 0, 1
 NAMES = ("bonafide", "attack")
@@ -27,3 +29,15 @@ def parse_label(text: str, bonafide_label: int | None) -> int:
             "Say which one is with --bonafide-label, or write bonafide and attack"
         )
     return BONAFIDE if int(re.split("[.,]", text)[0]) == bonafide_label else ATTACK
+
+
+def name_key(name: str) -> str:
+    """Equal for names that differ only in letter case, or in how their accents are encoded."""
+    return unicodedata.normalize("NFC", name.casefold())
+
+
+def one_spelling(names: Sequence[str]) -> Sequence[str]:
+    """Each name as it was first spelled. Gives `names` itself where that changes nothing."""
+    first: dict[str, str] = {}
+    spelling = {name: first.setdefault(name_key(name), name) for name in dict.fromkeys(names)}
+    return names if len(first) == len(spelling) else [spelling[name] for name in names]

@@ -1,15 +1,13 @@
 """Results on standard output, for people or as JSON."""
 
-import dataclasses
 import json
-import math
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Literal
 
 from fas.settings.source import Level
 
 if TYPE_CHECKING:
-    from fas.evaluation import Scores
+    from fas.evaluation import Calibration, Evaluation, Scores
 
 Species = Literal["attack_type", "instrument"]
 
@@ -26,35 +24,16 @@ def print_table(rows: Iterable[Sequence[object]]) -> None:
         print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
 
 
-def print_metrics(
-    scores: "Scores",
-    threshold: float | None,
-    level: Level = "video",
-    species: str = "attack_type",
-    resamples: int = 1000,
-    as_json: bool = False,
-) -> None:
-    from fas.evaluation.metrics import intervals, measure, percent
+def print_evaluation(found: "Evaluation", as_json: bool = False) -> None:
+    from fas.evaluation.metrics import percent
 
-    level = level if any(scores.column("video")) else "frame"
-    scores = scores.at(level)
-    found, bounds = measure(scores, threshold, species), intervals(scores, threshold, species, resamples)
-    if scores.from_bob and threshold is not None:  # back in the file's own terms
-        found = dataclasses.replace(found, threshold=-math.nextafter(threshold, -math.inf) + 0.0)
     if as_json:
-        print(json.dumps(dataclasses.asdict(found) | {"level": level, "intervals": bounds}))
+        print(json.dumps(found.as_dict()))
         return
     at = "no threshold" if found.threshold is None else f"threshold {found.threshold:.6g}"
-    print(f"{found.bonafide:,} bona fide and {found.attacks:,} attack {level}s, at {at}")
+    print(f"{found.bonafide:,} bona fide and {found.attacks:,} attack {found.level}s, at {at}")
     names = {"auc": "AUC", "eer": "EER", "hter": "HTER", "apcer": "APCER, worst type", "bpcer": "BPCER", "acer": "ACER"}
-    rows = [
-        (
-            name,
-            percent(getattr(found, key)),
-            f"95% interval {percent(span[0])} to {percent(span[1])}" if (span := bounds[key]) else "",
-        )
-        for key, name in names.items()
-    ]
+    rows = [(name, percent(getattr(found, key)), _interval(found.intervals[key])) for key, name in names.items()]
     details = {f"APCER of {kind}": rate for kind, rate in found.apcer_by_type.items()}
     details |= {f"BPCER at APCER {100 * float(limit):g}%": rate for limit, rate in found.bpcer_at_apcer.items()}
     details["TPR at 1% FPR, attack positive"] = found.attack_tpr_at_1pct_fpr
@@ -63,5 +42,35 @@ def print_metrics(
     if found.bonafide_failures or found.attack_failures:
         print(
             f"Not in these rates: {found.bonafide_failures:,} bona fide "
-            f"and {found.attack_failures:,} attack {level}s with no score (no face)"
+            f"and {found.attack_failures:,} attack {found.level}s with no score (no face)"
         )
+
+
+def print_calibration(found: "Calibration") -> None:
+    from fas.evaluation.metrics import percent
+
+    print(f"Threshold {found.threshold!r}")
+    if found.apcer is not None:
+        print(f"APCER {percent(found.apcer)}, {_interval(found.apcer_interval)}")
+    print(f"BPCER {percent(found.bpcer)}, {_interval(found.bpcer_interval)}")
+    print(printable(found.statement))
+
+
+def _interval(bounds: tuple[float, float] | None) -> str:
+    from fas.evaluation.uncertainty import span
+
+    return f"95% interval {span(bounds)}" if bounds else ""
+
+
+def print_metrics(
+    scores: "Scores",
+    threshold: float | None,
+    level: Level = "video",
+    species: str = "attack_type",
+    resamples: int = 1000,
+    as_json: bool = False,
+) -> None:
+    """A video's score is the mean of its frames'."""
+    from fas.evaluation import summarise
+
+    print_evaluation(summarise(scores.at(level), threshold, level, species, resamples), as_json)

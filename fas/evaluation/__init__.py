@@ -1,6 +1,21 @@
-"""Scores, metrics and protocols. Importing this package, or its metrics, does not import torch."""
+"""Scores, metrics and thresholds. Importing this package does not import torch."""
 
-from fas.evaluation.metrics import Metrics, calibrate, eer_threshold, intervals, measure
+from fas.evaluation.calibration import Calibration, calibrate
+from fas.evaluation.metrics import Metrics, eer_threshold, measure
 from fas.evaluation.scores import Scores, read_scores, write_scores
+from fas.evaluation.summary import Evaluation, summarise
+from fas.evaluation.uncertainty import intervals
 
-__all__ = ["Metrics", "Scores", "calibrate", "eer_threshold", "intervals", "measure", "read_scores", "write_scores"]
+__all__ = [
+    "Calibration",
+    "Evaluation",
+    "Metrics",
+    "Scores",
+    "calibrate",
+    "eer_threshold",
+    "intervals",
+    "measure",
+    "read_scores",
+    "summarise",
+    "write_scores",
+]

@@ -11,9 +11,12 @@ from typing import Any
 import numpy as np
 
 from fas.errors import FasError
-from fas.labels import ATTACK, BONAFIDE, NAMES
+from fas.labels import ATTACK, BONAFIDE, NAMES, name_key
 from fas.settings.source import Level
 from fas.tables import Table, read_table, write_table
+
+# Rows are one recording when all of these agree: a print and a replay may both be named "1".
+RECORDING = ("video", "domain", "subject", "attack_type", "instrument")
 
 
 def numbered(keys: Sequence[Any]) -> np.ndarray:
@@ -28,7 +31,8 @@ class Scores:
 
     Args:
         labels: 0 for bona fide and 1 for attack.
-        columns: any of a manifest's text columns, such as video, subject and attack_type.
+        columns: any of a manifest's text columns, such as video, subject and attack_type. Rows with one
+            `group` are near-identical: they are scored apart, but are one piece of evidence.
         from_bob: the file had it the other way round, and these are its scores negated.
     """
 
@@ -54,30 +58,48 @@ class Scores:
 
     def recordings(self) -> np.ndarray:
         """Each row's video, as a number. A row with no video is one of its own."""
-        names = zip(self.column("domain"), self.column("subject"), self.column("video"), strict=True)
-        return numbered(["\0".join(name) if name[2] else row for row, name in enumerate(names)])
+        if not any(self.column("video")):
+            return np.arange(len(self.labels))
+        columns = [self.columns[name] for name in RECORDING if any(self.columns.get(name, ()))]
+        names = zip(*columns, strict=True)
+        return numbered([name_key("\0".join(name)) if name[0] else row for row, name in enumerate(names)])
 
     def people(self) -> np.ndarray:
-        """Each row's subject as a number, or else its video's."""
-        return numbered(
-            [
-                subject or video
-                for subject, video in zip(self.column("subject"), self.recordings().tolist(), strict=True)
-            ]
-        )
+        """Each row's independent source, as a number. Rows that share a subject, a video or a group have one."""
+        people = self.recordings()
+        if any(self.column("subject")):
+            pairs = zip(self.column("subject"), people.tolist(), strict=True)
+            people = numbered([name_key(subject) or video for subject, video in pairs])
+        if any(self.column("group")):
+            groups = numbered([group or row for row, group in enumerate(self.column("group"))])
+            people = _joined(people, groups)
+        return people
 
     def at(self, level: Level) -> "Scores":
         """At video level, the mean of each video's frames that have a score."""
         if level == "frame" or not any(self.column("video")):
             return self
-        videos, scored = self.recordings(), ~np.isnan(self.values)
+        videos = self.recordings()
         first = np.unique(videos, return_index=True)[1]
-        if (mixed := self.labels != self.labels[first][videos]).any():
-            raise FasError(
-                f"video {self.column('video')[mixed.argmax()]!r} has both labels. Give each recording a name of its own"
-            )
+        mixed = self.labels != self.labels[first][videos]
+        if mixed.any():
+            name = self.column("video")[mixed.argmax()]
+            raise FasError(f"video {name!r} has both labels. Give each recording a name of its own")
+        scored = ~np.isnan(self.values)
+        totals = np.bincount(videos, np.where(scored, self.values, 0))
         with np.errstate(invalid="ignore"):
-            return self.rows(first, np.bincount(videos, np.where(scored, self.values, 0)) / np.bincount(videos, scored))
+            return self.rows(first, totals / np.bincount(videos, scored))
+
+
+def _joined(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """Numbers the rows so that two which share a number in either numbering share one here."""
+    from scipy.sparse import coo_array
+    from scipy.sparse.csgraph import connected_components
+
+    offset = first.max() + 1
+    nodes = offset + second.max() + 1
+    links = coo_array((np.ones(len(first)), (first, offset + second)), shape=(nodes, nodes))
+    return connected_components(links, directed=False)[1][first]
 
 
 _NO_SCORE = ("", "nan", "na", "n/a", "#n/a", "none", "null")

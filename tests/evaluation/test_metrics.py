@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 from sklearn.metrics import roc_auc_score, roc_curve
 
 from fas import FasError
-from fas.evaluation import Scores, calibrate, eer_threshold, intervals, measure, read_scores, write_scores
+from fas.evaluation import Scores, eer_threshold, intervals, measure, read_scores, write_scores
+from fas.evaluation.uncertainty import span
 from tests.support import fas_command, refused
 
 TIED = st.lists(st.integers(0, 8).map(lambda n: n / 8), min_size=1, max_size=40)
@@ -70,27 +71,32 @@ def test_a_video_is_the_mean_of_its_scored_frames_within_its_domain():
 
 def test_intervals_resample_subjects_not_frames():
     generator = np.random.default_rng(0)
-    live, attacks = (generator.normal(mean, 1, 20).repeat(25) for mean in (0, 1.5))
-    by_subject = intervals(scores(live, attacks, subject=[str(i // 25) for i in range(1000)]), resamples=300)["auc"]
+    live, attacks = (generator.normal(mean, 1, 80).repeat(25) for mean in (0, 1))
+    by_subject = intervals(scores(live, attacks, subject=[str(i // 25) for i in range(4000)]), resamples=300)["auc"]
     by_frame = intervals(scores(live, attacks), resamples=300)["auc"]
     assert by_subject[0] < measure(scores(live, attacks)).auc < by_subject[1]
     assert 3.5 < np.ptp(by_subject) / np.ptp(by_frame) < 7  # about the root of 25
     assert intervals(scores([0.1], [0.9], subject=["a", "a"]))["auc"] is None
 
 
-def test_calibration():
-    data = scores(np.linspace(0, 0.495, 100), np.linspace(0.4, 0.99, 60))
-    found = calibrate(data, 0.05)
-    assert (found.apcer, measure(data, found.threshold).apcer, found.bpcer) == (
-        0.05,
-        0.05,
-        pytest.approx(0.135, abs=0.006),
-    )
-    assert found.bpcer_interval[0] < found.bpcer < found.bpcer_interval[1]
-    with pytest.raises(FasError, match=r"at least 299 separate recordings.* 60 of attack"):
-        calibrate(data, 0.01)
-    with pytest.raises(FasError, match="6 of attack"):  # frames of one video are one piece of evidence
-        calibrate(Scores(data.labels, data.values, {"video": [str(i // 10) for i in range(160)]}), 0.05)
+def test_no_errors_still_give_an_interval_as_wide_as_the_people_are_few():
+    found = intervals(scores([0.1] * 50, [0.9] * 50, subject=[str(i // 10) for i in range(100)]), resamples=20)
+    unseen = 1 - 0.025 ** (1 / 5)  # Clopper-Pearson's bound for no errors in five
+    for name in ("apcer", "bpcer", "hter", "acer", "eer"):
+        assert found[name] == pytest.approx((0, unseen))
+    assert found["auc"] == pytest.approx((1 - unseen, 1))
+    assert span((0, 3.7e-6)) == "0.00% to 0.01%"
+
+
+def test_subjects_videos_and_groups_join_rows_in_any_letter_case():
+    columns = {
+        "subject": ["Ann", "ANN", "", "", "", ""],
+        "video": ["a", "b", "Clip", "clip", "", ""],
+        "group": ["", "g", "", "", "g", ""],
+    }
+    data = scores([0.1] * 6, [], **columns)
+    assert data.people().tolist() == [0, 0, 1, 1, 0, 2]
+    assert len(data.at("video").values) == 5  # a group is no video
 
 
 @given(st.lists(st.floats(0, 1) | st.just(np.nan), min_size=2, max_size=9), st.booleans())
