@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from fas.errors import FasError
-from fas.files import read_text, replacing
+from fas.files import PART, read_text, replacing
 from fas.labels import ATTACK_TYPES, BONAFIDE, parse_label
 
 MAX_BYTES = 2 << 30
@@ -135,11 +135,11 @@ def _read_rows(path: Path, stream: Iterable[str], names: list[str], separator: s
     return table
 
 
-def write_table(path: Path, columns: Mapping[str, Iterable[Any]]) -> None:
+def write_table(path: Path, columns: Mapping[str, Iterable[Any]], kind: str = PART, force: bool = False) -> None:
     def cell(value: Any) -> Any:
         return f"'{value}" if isinstance(value, str) and _FORMULA.match(value) else value
 
-    with replacing(path) as partial, partial.open("w", encoding="utf-8", newline="") as file:
+    with replacing(path, kind, force=force) as partial, partial.open("w", encoding="utf-8", newline="") as file:
         writer = csv.writer(file, lineterminator="\n")
         writer.writerow(columns)
         writer.writerows(zip(*(map(cell, column) for column in columns.values()), strict=True))

@@ -143,7 +143,7 @@ def read_scores(path: Path | str, bonafide_label: int | None = None) -> Scores:
     return Scores(np.array(table.translate("is_bonafide", _bob_label)), -_values(table), columns, from_bob=True)
 
 
-def write_scores(path: Path | str, scores: Scores, bob: bool = False) -> None:
+def write_scores(path: Path | str, scores: Scores, bob: bool = False, kind: str = "score file") -> None:
     """In bob's form a high score means bona fide, so the scores are negated, which loses no digit."""
     if bob:
         attacks = scores.labels.tolist()
@@ -161,7 +161,8 @@ def write_scores(path: Path | str, scores: Scores, bob: bool = False) -> None:
                 "score": (-scores.values).tolist(),
                 "video_key": scores.recordings().tolist(),
             },
+            kind,
         )
         return
     columns = {"path": scores.column("path"), "label": [NAMES[label] for label in scores.labels.tolist()]}
-    write_table(Path(path), {**columns, **scores.columns, "score": scores.values.tolist()})
+    write_table(Path(path), {**columns, **scores.columns, "score": scores.values.tolist()}, kind)
