@@ -3,20 +3,17 @@
 import os
 import re
 import unicodedata
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from fas.data.samples import FIELDS, Sample
+from fas.labels import is_whole_number, one_spelling, parse_split, word_label
+from fas.media.stills import is_media
 from fas.tables import Table, read_table
 
-SPLITS = {"": "", "train": "train", "training": "train", "test": "test", "testing": "test", "eval": "test"}
-SPLITS |= dict.fromkeys(("dev", "devel", "development", "val", "valid", "validation"), "dev")
-
-
-def _split(text: str) -> str:
-    if text.lower() not in SPLITS:
-        raise ValueError(f"the split {text!r} is none of train, dev (val) and test")
-    return SPLITS[text.lower()]
+NAME_FIELDS = ("domain", "video", "subject", "attack_type", "instrument")
 
 
 def _name(text: str) -> str:
@@ -41,28 +38,41 @@ def located(table: Table, root: Path | None) -> list[str]:
     return [locate(text, folder) for text in paths]
 
 
-def read_manifest(path: Path, root: Path | None = None, bonafide_label: int | None = None) -> list[Sample]:
-    table = read_table(path, ("path", "label"))
-    columns: dict[str, list[Any]] = {name: table.column(name) for name in FIELDS}
+def is_list_row(cells: list[str]) -> bool:
+    """Either cell is enough, so that a row with a fault is reported, and not taken for a title."""
+    path, label = cells
+    return is_media(path) or word_label(label) is not None or is_whole_number(label)
+
+
+def read_manifest(
+    path: Path, root: Path | None = None, bonafide_label: int | None = None, explain: bool = False
+) -> list[Sample]:
+    """A table with a header, or a list of `path label` lines. `explain` logs how its columns were understood."""
+    table = read_table(path, ("path", "label"), is_row=is_list_row)
+    if explain:
+        table.explain(FIELDS)
+    columns: dict[str, Sequence[Any]] = {name: table.column(name) for name in FIELDS}
     columns["path"] = located(table, root)
     columns["label"] = table.labels(bonafide_label)
-    columns["split"] = table.translate("split", _split)
-    for name in ("domain", "video", "subject", "attack_type", "instrument"):
-        columns[name] = table.translate(name, _name)
-    columns["attack_type"] = table.attack_types(columns["attack_type"])
+    columns["split"] = table.translate("split", parse_split)
+    for name in NAME_FIELDS:
+        names = table.translate(name, _name)
+        columns[name] = one_spelling(table.attack_types(names) if name == "attack_type" else names)
     samples = list(map(Sample, *columns.values()))
-    if (row := _first_conflict(samples)) is not None:
-        raise table.error(row, f"video {samples[row].video!r} has both labels. Give each recording a name of its own")
-    for name in ("domain", "attack_type"):
-        spellings: dict[str, str] = {}
-        for value in dict.fromkeys(columns[name]):
-            if (other := spellings.setdefault(value.casefold(), value)) != value:
-                raise table.error(columns[name].index(value), f"the {name} {value!r} is spelled {other!r} further up")
+    labels: dict[tuple[str, ...], int] = {}
+    for row, sample in enumerate(samples):
+        if sample.video and labels.setdefault(sample.recording, sample.label) != sample.label:
+            raise table.error(row, f"video {sample.video!r} has both labels. Give each recording a name of its own")
     return samples
 
 
-def _first_conflict(samples: list[Sample]) -> int | None:
-    labels: dict[tuple[str, ...], int] = {}
-    return next(
-        (i for i, s in enumerate(samples) if s.video and labels.setdefault(s.recording, s.label) != s.label), None
-    )
+def one_spelling_each(samples: Sequence[Sample]) -> list[Sample]:
+    """The samples, with each domain, video, subject and attack type as it was first spelled among them."""
+    found = list(samples)
+    for field in NAME_FIELDS:
+        names = [getattr(sample, field) for sample in found]
+        spelled = one_spelling(names)
+        if spelled is not names:
+            changes: list[dict[str, Any]] = [{field: name} for name in spelled]
+            found = [replace(sample, **change) for sample, change in zip(found, changes, strict=True)]
+    return found

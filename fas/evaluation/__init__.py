@@ -2,7 +2,8 @@
 
 from fas.evaluation.calibration import Calibration, calibrate
 from fas.evaluation.metrics import Metrics, eer_threshold, measure
-from fas.evaluation.scores import Scores, read_scores, write_scores
+from fas.evaluation.score_files import read_scores, summarise_file, write_scores
+from fas.evaluation.scores import Scores
 from fas.evaluation.summary import Evaluation, summarise
 from fas.evaluation.uncertainty import intervals
 
@@ -17,5 +18,6 @@ __all__ = [
     "measure",
     "read_scores",
     "summarise",
+    "summarise_file",
     "write_scores",
 ]

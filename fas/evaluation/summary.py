@@ -31,7 +31,7 @@ def summarise(
 ) -> Evaluation:
     """Counts each row once, so the caller reduces frames to videos first. `level` says which the rows are."""
     figures = vars(measure(scores, threshold, species)).copy()
-    if scores.from_bob and threshold is not None:  # back in the file's own terms
+    if scores.negated and threshold is not None:  # back in the file's own terms
         figures["threshold"] = -math.nextafter(threshold, -math.inf) + 0.0
     return Evaluation(
         **figures,

@@ -14,8 +14,8 @@ import yaml
 from matplotlib.figure import Figure
 
 from fas.data.samples import Sample
+from fas.evaluation import Scores, read_scores
 from fas.evaluation.metrics import Curve, measure, percent
-from fas.evaluation.scores import Scores, read_scores
 from fas.files import write_file
 from fas.labels import NAMES
 from fas.media.stills import read_image

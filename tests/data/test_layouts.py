@@ -7,8 +7,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from fas.data.layouts import LAYOUTS, LISTS
+from fas import FasError
+from fas.data.layouts import LAYOUTS, read_source
+from fas.data.layouts.download import Download
 from fas.data.manifest import read_manifest
+from fas.settings import SourceSettings
 from tests.data import trees
 from tests.support import fas_command, portrait, refused, write_clip
 
@@ -34,7 +37,7 @@ def tally(samples, field):
 
 
 def test_every_official_layout_has_a_tree():
-    assert set(trees.TREES) == set(LAYOUTS)
+    assert set(trees.TREES) == {name for name, layout in LAYOUTS.items() if isinstance(layout.read, Download)}
 
 
 def test_oulu(prepared, tmp_path):
@@ -134,6 +137,54 @@ def test_wmca(prepared):
     assert tally(videos, "split") == {"test": 1, "": 6}
 
 
+@pytest.mark.parametrize("name", ["WMCA_Grandtest.txt", "WMCA_Grandtest.csv"])
+def test_wmca_with_a_header_in_its_protocol(tmp_path, name):
+    trees.text(tmp_path / "face-station/01.01.18/900_01_000_0_00.hdf5", "")
+    trees.text(
+        tmp_path / name, ",client_id,filepath,group,label\n0,900,face-station/01.01.18/900_01_000_0_00,eval,real"
+    )
+    assert [sample.split for sample in read_source(tmp_path, SourceSettings(), "wmca")] == ["test"]
+    trees.text(tmp_path / name, "filepath,label\nface-station/01.01.18/900_01_000_0_00,real")
+    with pytest.raises(FasError, match="no column of train, dev and eval"):
+        read_source(tmp_path, SourceSettings(), "wmca")
+
+
+def test_lcc_fasd_is_known_without_its_name(tmp_path):
+    trees.lcc_fasd(tmp_path)
+    samples = read_source(tmp_path, SourceSettings())
+    assert tally(samples, "split") == {"train": 4, "dev": 4, "test": 4}
+    assert tally(samples, "subject") == {"lcc-fasd/3": 4, "lcc-fasd/41": 4, "": 4}
+    assert len({sample.recording for sample in samples}) == 8 and tally(samples, "label") == {0: 6, 1: 6}
+
+
+def test_nuaa_takes_one_form_of_its_pictures(tmp_path):
+    trees.nuaa(tmp_path)
+    samples = read_source(tmp_path, SourceSettings())
+    assert all("/raw/" in sample.path and not sample.box for sample in samples)
+    assert tally(samples, "split") == {"train": 7, "test": 5}  # the list moves one frame
+    assert tally(samples, "attack_type") == {"": 6, "print": 6} and tally(samples, "subject") == {"nuaa/0004": 12}
+    assert len({sample.recording for sample in samples}) == 6
+    assert tally(read_source(tmp_path / "Detectedface", SourceSettings()), "box") == {"whole": 12}
+
+
+@pytest.mark.parametrize(
+    ("name", "clip", "frames", "subject"),
+    [
+        ("wmca", "01.01.18_900_01_000_3_11", "_0{}.jpg", "wmca/900"),
+        ("cefa", "2_931_3_2_2", "_0{}.jpg", "cefa/2-931"),
+        ("surf", "Training_fake_part_CLKJ_CS0910_04_en_b.rssdk", "_color_{}1.jpg", "casia-surf/CLKJ_CS0910"),
+        ("casia", "12_HR_4", "_frame{}.png", "casia-fasd/train-12"),
+        ("oulu", "6_1_13_2", "_frame{}.png", "oulu-npu/13"),
+        ("msu", "attack_client007_laptop_SD_printed_photo_scene01", "_frame{}.png", "msu-mfsd/7"),
+    ],
+)
+def test_flip_lists_name_clips_and_subjects(tmp_path, name, clip, frames, subject):
+    lines = [f"{name}/train/fake/{clip}{frames.format(number)}" for number in range(3)]
+    trees.text(tmp_path / f"{name}_fake_train.txt", "\n".join(lines))
+    samples = read_source(tmp_path, SourceSettings(), "flip-txt")
+    assert [(s.video, s.subject) for s in samples] == [(f"{name}/train/fake/{clip}", subject)] * 3
+
+
 def test_s_adapter_csv(prepared, tmp_path):
     for name in ("1.avi/7.png", "1.avi/8.png", "3.avi/7.png"):
         trees.still(tmp_path / name, False)
@@ -159,7 +210,7 @@ def test_s_adapter_csv(prepared, tmp_path):
 )
 def test_an_s_adapter_csv_as_people_save_it(tmp_path, text):
     trees.text(source := tmp_path / "list.csv", text)
-    assert [(s.path, s.label, s.attack_type) for s in LISTS["s-adapter-csv"](source, None)] == [
+    assert [(s.path, s.label, s.attack_type) for s in read_source(source, SourceSettings(), "s-adapter-csv")] == [
         (f"{tmp_path}/v/1.png", 0, ""),
         (f"{tmp_path}/w/1.png", 1, "replay"),
     ]
@@ -218,7 +269,7 @@ def test_a_wrong_layout_is_named(tmp_path):
     st.sampled_from(["", "x/", "Dev_files/"]),
 )
 def test_the_oulu_grammar(phone, session, subject, kind, above):
-    fields = LAYOUTS["oulu-npu"].describe(f"{above}Test_files/{phone}_{session}_{subject:02}_{kind}.avi")
+    fields = LAYOUTS["oulu-npu"].read.describe(f"{above}Test_files/{phone}_{session}_{subject:02}_{kind}.avi")
     assert (fields is not None) == (1 <= kind <= 5)
     assert not fields or (int(fields["subject"]), fields["split"], not fields["attack_type"]) == (
         subject,
@@ -229,12 +280,12 @@ def test_the_oulu_grammar(phone, session, subject, kind, above):
 
 @given(st.integers(0, 4), st.integers(0, 99))
 def test_only_type_0_is_bona_fide_in_wmca(kind, instrument):
-    fields = LAYOUTS["wmca"].describe(f"01.02.18/001_01_002_{kind}_{instrument:02}.hdf5")
+    fields = LAYOUTS["wmca"].read.describe(f"01.02.18/001_01_002_{kind}_{instrument:02}.hdf5")
     assert (fields["attack_type"] == "") == (kind == 0)
 
 
 @given(st.integers(1, 3), st.integers(0, 499), st.integers(1, 4))
 def test_the_cefa_grammar(race, number, kind):
-    fields = LAYOUTS["cefa"].describe(f"train/{race}_{number:03}_3_1_{kind}/profile/0001.jpg")
+    fields = LAYOUTS["cefa"].read.describe(f"train/{race}_{number:03}_3_1_{kind}/profile/0001.jpg")
     assert (fields["subject"], not fields["attack_type"]) == (f"{race}-{number:03}", kind == 1)
     assert fields["split"] == ("train", "train", "dev", "test", "test")[number // 100]

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fas import FasError, tables
-from fas.data.manifest import read_manifest
+from fas.data.manifest import one_spelling_each, read_manifest
 from fas.data.samples import Sample, as_columns
 from fas.tables import write_table
 
@@ -34,6 +34,11 @@ def read(folder, text, encoding="utf-8", **options):
         CLEAN.replace("bonafide", "Bona Fide").replace("attack", "SPOOF").replace("dev", "Val"),
         CLEAN.replace("sub/", ".\\sub\\"),
         unicodedata.normalize("NFD", CLEAN),
+        CLEAN.replace("path,label,domain,split", "ImagePath,Ground Truth,Camera,set"),
+        CLEAN.replace("split", "used for"),
+        CLEAN.replace("café,dev", "CAFÉ,dev"),
+        CLEAN + "Total,2\n",
+        CLEAN + ",Total (all cameras):,,2\n",
     ],
 )
 def test_a_file_as_people_save_it(tmp_path, text):
@@ -53,11 +58,15 @@ def test_a_file_as_people_save_it(tmp_path, text):
         ("path,label\n,live\n", "line 2: the path is empty"),
         ("path,label\na,b.png,live\n", "line 2: 3 cells in 2 columns"),
         ("path,label,label\na,live,live\n", "two columns are named 'label'"),
-        ("a.png,live\n", "no header line with the columns path and label"),
+        ("name,guess\na.png,live\n", "no header line with the columns path and label. It has 'name', 'guess'"),
+        ("a.png 1\nb.png 0\n", "line 1: the label '1' is a number.*--bonafide-label"),
+        ("a.png live\nb.png\n", "line 2: this is not the 2 values path label"),
+        ("path,label,user,person\na,live,1,2\n", "'user' and 'person' could each be the subject"),
+        ("path,label,set\na,live,train\nb,live,holdout\n", "line 3: the split 'holdout'"),
+        ("PK\x03\x04\x14", "is a workbook"),
         ("path,label\n", "no rows"),
         ('label,path\nlive,"a\nlive,b\n', "Is a quote left open"),
         ("path,label,video\na,live,1\nb,fake,1\n", "line 3: video '1' has both labels"),
-        ("path,label,domain\na,live,Lab\nb,fake,lab\n", "line 3: the domain 'lab' is spelled 'Lab'"),
         ("path,label,split\na,live,holdout\n", "the split 'holdout'"),
     ],
 )
@@ -103,3 +112,25 @@ def test_any_garbage_reads_or_gets_a_message(tmp_path, garbage):
         assert read(tmp_path, f"path,label\na,live\n{garbage}")[0].label == 0
     except FasError as error:
         assert "m.csv" in str(error)
+
+
+@pytest.mark.parametrize(
+    "text", ["a b.png 1\r\n\n# 2\nc.png\t 0\n", "a b.png,1\nc.png,0", "path label\na b.png 1\nc.png 0"]
+)
+def test_a_list_with_a_stated_polarity(tmp_path, text):
+    assert read(tmp_path, text, bonafide_label=1) == [Sample(f"{tmp_path}/a b.png", 0), Sample(f"{tmp_path}/c.png", 1)]
+
+
+def test_synonyms_and_unused_columns_are_named(tmp_path, caplog):
+    caplog.set_level("INFO", "fas")
+    text = ",path,label,Person,group,clip,video,lighting,\n0,a,live,Sum,A,1,v,dim,x\n"
+    assert read(tmp_path, text, explain=True) == [Sample(f"{tmp_path}/a", 0, video="v", subject="Sum")]
+    assert "'Person' as the subject" in caplog.text
+    assert "not used: 'group', 'clip', 'lighting', 'column_9'" in caplog.text
+
+
+def test_letter_case_splits_nothing_within_or_across_manifests(tmp_path):
+    first = read(tmp_path, "path,label,subject,video,attack_type\na,fake,Ann,V,Print\nb,fake,ANN,v,print\n")
+    second = read(tmp_path, "path,label,subject,video,attack_type\nc,fake,ann,v,PRINT\n")
+    assert first[0].recording == first[1].recording
+    assert {(s.subject, s.video, s.attack_type) for s in one_spelling_each(first + second)} == {("Ann", "V", "Print")}

@@ -125,6 +125,23 @@ def wmca(root):
                 file[f"Frame_{frame}/array"] = np.full((3, 16, 16), 20 * frame + 10, np.uint8)
 
 
+def lcc_fasd(root):
+    for folder in ("real", "spoof"):
+        for frame in (0, 15):
+            names = {"training": f"CAM_id3_s0_{frame}", "development": f"CAM_id41_s1_{frame}"}
+            for split, name in (names | {"evaluation": f"{folder}_{frame}"}).items():
+                still(root / f"LCC_FASD/LCC_FASD_{split}/{folder}/{name}.png", folder == "spoof")
+
+
+def nuaa(root):
+    for top, form in (("raw", "Raw"), ("Detectedface", "Face")):
+        for role in ("Client", "Imposter"):
+            for session in (1, 2, 3):
+                for frame in (0, 7):
+                    still(root / f"{top}/{role}{form}/0004/0004_01_00_0{session}_{frame}.jpg", role == "Imposter")
+    text(root / "raw/client_test_raw.txt", "0004\\0004_01_00_02_7.jpg\r\n")
+
+
 MICO = {"oulu-npu": oulu, "casia-fasd": casia_fasd, "replay-attack": replay_attack, "msu-mfsd": msu_mfsd}
 TREES = MICO | {
     "siw-m": siw_m,
@@ -133,4 +150,6 @@ TREES = MICO | {
     "casia-surf": casia_surf,
     "cefa": cefa,
     "wmca": wmca,
+    "lcc-fasd": lcc_fasd,
+    "nuaa": nuaa,
 }
