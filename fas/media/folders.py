@@ -7,11 +7,26 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from fas.errors import FasError
-from fas.media.stills import is_media
+from fas.media.formats import STILL_FORMATS, VIDEO_FORMATS, format_at
 from fas.progress import log
 
 PREPARED_MARK = "crop.json"
+
+_MEDIA_SUFFIXES = (
+    *(".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".webp", ".tif", ".tiff", ".ppm", ".pgm", ".gif", ".avif"),
+    *(".heic", ".heif", ".hif", ".dng", ".jxl"),
+    *(".mp4", ".mov", ".avi", ".mkv", ".webm", ".m4v", ".mpg", ".mpeg", ".mts", ".wmv", ".3gp", ".hdf5"),
+)
 _SIDE_FILES = ("", ".txt", ".csv", ".json", ".md", ".face", ".db", ".ini", ".yaml", ".xml", ".pdf")
+
+
+def has_media_suffix(name: str) -> bool:
+    return name.lower().endswith(_MEDIA_SUFFIXES)
+
+
+def _is_media(folder: str, name: str) -> bool:
+    """By its content. One that is only named like a picture counts too, so that it is reported and not overlooked."""
+    return has_media_suffix(name) or format_at(Path(folder, name)) in STILL_FORMATS + VIDEO_FORMATS
 
 
 def _natural(name: str) -> str:
@@ -29,16 +44,18 @@ def media_files(root: Path, skipped: Path | None = None) -> Iterator[str]:
     def refuse(error: OSError) -> None:
         raise FasError(f"cannot read the folder {error.filename}: {error.strerror}")
 
-    seen, others = {os.path.realpath(skipped)} if skipped else set(), Counter[str]()
+    seen = {os.path.realpath(skipped)} if skipped else set()
+    others = Counter[str]()
     for folder, folders, files in os.walk(root, onerror=refuse, followlinks=True):
-        inside, real = os.path.relpath(folder, root), os.path.realpath(folder)
+        inside = os.path.relpath(folder, root)
+        real = os.path.realpath(folder)
         if inside != "." and (real in seen or PREPARED_MARK in files):
             folders.clear()
             continue
         seen.add(real)  # so that a link back up ends the walk
         folders[:] = sorted((name for name in folders if not name.startswith((".", "__MACOSX"))), key=_natural)
         for name in sorted((name for name in files if not name.startswith(".")), key=_natural):
-            if is_media(name):
+            if _is_media(folder, name):
                 yield name if inside == "." else f"{inside}/{name}"
             elif (suffix := Path(name).suffix.lower()) not in _SIDE_FILES:
                 others[suffix] += 1

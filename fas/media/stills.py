@@ -1,58 +1,165 @@
-"""Any still image as the upright 8-bit RGB picture that a viewer shows."""
+"""Still images, decoded no larger than they are needed, and mended where they are slightly damaged."""
 
+import io
+import os
+import re
 import struct
-from pathlib import Path
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import BinaryIO
 
 import numpy as np
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, ImageChops
 
 from fas.errors import FasError
+from fas.media import heif, png
+from fas.media.colour import Encoding
+from fas.media.folders import has_media_suffix
+from fas.media.formats import HEAD, STILL_FORMATS, format_of
+from fas.media.origins import Origin, origin_of, unreadable
+from fas.media.pictures import as_shown, upright_size
+from fas.threads import cpu_count
 
-IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".webp", ".tif", ".tiff", ".ppm", ".pgm", ".gif", ".avif")
-UNREADABLE_SUFFIXES = (".heic", ".heif", ".dng")  # media all the same, so that they are reported and not overlooked
-VIDEO_SUFFIXES = (".mp4", ".mov", ".avi", ".mkv", ".webm", ".m4v", ".mpg", ".mpeg", ".mts", ".wmv", ".3gp", ".hdf5")
+MAX_PIXELS = 178_956_970  # Pillow's own limit, which it applies from the header alone
+MOST_LOST = 0.1  # of a picture's rows, for it to count as slightly damaged
 
-_T = Image.Transpose
-_UPRIGHT = {2: _T.FLIP_LEFT_RIGHT, 3: _T.ROTATE_180, 4: _T.FLIP_TOP_BOTTOM, 5: _T.TRANSPOSE}
-_UPRIGHT |= {6: _T.ROTATE_270, 7: _T.TRANSVERSE, 8: _T.ROTATE_90}
+DECODING_ERRORS = (
+    *(OSError, EOFError, SyntaxError, ValueError, TypeError, LookupError, RuntimeError, OverflowError),
+    *(struct.error, zlib.error, Image.DecompressionBombError),
+)
 
-
-def is_video(path: str | Path) -> bool:
-    return str(path).lower().endswith(VIDEO_SUFFIXES)
-
-
-def is_media(path: str | Path) -> bool:
-    return str(path).lower().endswith(IMAGE_SUFFIXES + UNREADABLE_SUFFIXES + VIDEO_SUFFIXES)
+_PNG_HEAD = 2**16  # bytes, in which its colour chunks are looked for
+_JPEG_END = b"\xff\xd9"
+_CUT_SHORT = "it is truncated or damaged, and too much of the picture is lost"
 
 
-def _turn(image: Image.Image) -> Image.Transpose | None:
-    """Like a viewer, and unlike ImageOps.exif_transpose, this does not give up a picture for a malformed tag."""
+class Still:
+    """`size` is that of the upright picture at full scale."""
+
+    def __init__(self, name: str, picture: Image.Image) -> None:
+        self.name = name
+        self.size = picture.size
+        self._pictures = {1: picture}  # by how many times smaller they are
+
+    def picture(self, least_side: int | None = None) -> Image.Image:
+        """The whole picture. Where that is quicker it comes smaller, but with no side under `least_side`."""
+        return self._pictures[1]
+
+
+class _Jpeg(Still):
+    """Decoded on demand, since a JPEG gives a half, a quarter or an eighth of its size for less work."""
+
+    def __init__(self, origin: Origin) -> None:
+        self.name = origin.name
+        self._pictures = {}
+        with decoding(self.name):
+            self._content = origin.read()
+            self.size = upright_size(open_image(io.BytesIO(self._content), "JPEG"))
+
+    def picture(self, least_side: int | None = None) -> Image.Image:
+        most = min(self.size) // least_side if least_side else 1
+        shrink = next((factor for factor in (8, 4, 2) if factor <= most), 1)
+        if shrink not in self._pictures:
+            with decoding(self.name):
+                self._pictures[shrink] = as_shown(self._mended(shrink))
+        return self._pictures[shrink]
+
+    def _mended(self, shrink: int) -> Image.Image:
+        with suppress(OSError):
+            return self._decoded(self._content, shrink)
+        image = self._decoded(self._content + _JPEG_END, shrink)  # what is missing comes grey
+        if image.info.get("progressive"):
+            # Each scan adds detail to the whole picture. One must have got to the finest detail of the brightness.
+            enough = bool(re.search(rb"\xff\xda\0\x08\x01[\0\x01]..\x3f", self._content, re.DOTALL))
+        else:
+            # The rows that are lost are those that depend on what is put in their place.
+            other = self._decoded(self._content + bytes(range(255)) + _JPEG_END, shrink)
+            lost = ImageChops.difference(image, other).getbbox()
+            enough = lost is None or lost[1] >= (1 - MOST_LOST) * image.height
+        if not enough:
+            raise unreadable(self.name, _CUT_SHORT)
+        return image
+
+    def _decoded(self, content: bytes, shrink: int) -> Image.Image:
+        image = open_image(io.BytesIO(content), "JPEG")
+        image.draft(None, (image.width // shrink, image.height // shrink))
+        image.load()
+        return image
+
+
+@contextmanager
+def decoding(name: str) -> Iterator[None]:
+    """Turns the many errors that a bad image raises into one."""
     try:
-        return _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
-    except (OSError, SyntaxError, ValueError, struct.error):
-        return None
+        yield
+    except FasError:
+        raise
+    except Image.UnidentifiedImageError:
+        raise unreadable(name, "its header is truncated or damaged") from None
+    except DECODING_ERRORS as error:
+        raise unreadable(name, error) from None
+
+
+def open_image(file: BinaryIO, kind: str) -> Image.Image:
+    if kind == "AVIF":
+        from PIL import AvifImagePlugin
+
+        AvifImagePlugin.DEFAULT_MAX_THREADS = AvifImagePlugin.DEFAULT_MAX_THREADS or cpu_count()
+    return Image.open(file, formats=[kind])
+
+
+def stated_tags(origin: Origin, kind: str) -> tuple[Encoding | None, bytes | None]:
+    """The colour encoding and the clean aperture, where Pillow does not read them."""
+    if kind == "AVIF":
+        return heif.avif_tags(origin)
+    return png.stated_encoding(origin.read(_PNG_HEAD)) if kind == "PNG" else None, None
+
+
+def open_still(origin: Origin, kind: str) -> Still:
+    if kind == "JPEG":
+        return _Jpeg(origin)
+    with decoding(origin.name):
+        if kind == "HEIF":
+            return Still(origin.name, as_shown(*heif.read_heif(origin, MAX_PIXELS)))
+        image = _loaded_png(origin) if kind == "PNG" else _loaded(origin, kind)
+        return Still(origin.name, as_shown(image, *stated_tags(origin, kind)))
+
+
+def _loaded(origin: Origin, kind: str) -> Image.Image:
+    with origin.open() as file, decoding(origin.name):
+        image = open_image(file, kind)
+        if kind == "TIFF" and image.getexif().get(ExifTags.Base.NewSubfileType) == 1:  # only a preview
+            raise unreadable(origin.name, "it is a camera's raw file. Export it as JPEG")
+        image.load()
+        return image
+
+
+def _loaded_png(origin: Origin) -> Image.Image:
+    try:
+        return _loaded(origin, "PNG")
+    except FasError:
+        content = png.mended(origin.read(), MOST_LOST, MAX_PIXELS)
+        if content is None:
+            raise
+    return _loaded(Origin(origin.name, content), "PNG")
+
+
+def read_image(path: str | os.PathLike[str]) -> Image.Image:
+    """The picture of a file that must be a still, such as a crop."""
+    origin = origin_of(path)
+    kind = format_of(origin.read(HEAD))
+    if kind not in STILL_FORMATS:
+        raise unreadable(origin.name, "it is not an image in a known format")
+    return open_still(origin, kind).picture()
 
 
 def as_rgb(image: Image.Image) -> Image.Image:
-    image.load()
-    if (turn := _turn(image)) is not None:
-        image = image.transpose(turn)
-        image.info = {name: value for name, value in image.info.items() if name == "transparency"}  # turned once
-    if image.mode == "F":
-        raise FasError("a floating-point image has no defined range; save it with 8 or 16 bits")
-    if image.mode.startswith("I"):  # 16-bit grey, which Pillow's own conversion would clip
-        image = Image.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))
-    return image if image.mode == "RGB" else image.convert("RGBA" if image.mode == "P" else "RGB").convert("RGB")
-
-
-def read_image(path: str | Path) -> Image.Image:
-    """Pillow refuses more than 178 million pixels, from the header alone."""
-    try:
-        with Image.open(path) as image:
-            return as_rgb(image)
-    except (OSError, SyntaxError, ValueError, struct.error, Image.DecompressionBombError) as error:
-        reason = "it is not an image in a known format" if isinstance(error, Image.UnidentifiedImageError) else error
-        raise FasError(f"cannot read {path}: {getattr(error, 'strerror', None) or reason}") from error
+    """The picture of an image that a caller opened or made."""
+    with decoding("the image"):
+        if not image.width or not image.height:
+            raise ValueError("it has no pixels")
+        return as_shown(image)
 
 
 def model_input(crop: Image.Image, size: tuple[int, int]) -> np.ndarray:
@@ -60,12 +167,12 @@ def model_input(crop: Image.Image, size: tuple[int, int]) -> np.ndarray:
     return np.asarray(crop.resize(size[::-1], Image.Resampling.BILINEAR))
 
 
-class Still:
-    def __init__(self, name: str, picture: Image.Image) -> None:
-        self.name = name
-        self.size = picture.size  # upright, at full scale
-        self._picture = picture
+VIDEO_SUFFIXES = (".mp4", ".mov", ".avi", ".mkv", ".webm", ".m4v", ".mpg", ".mpeg", ".mts", ".wmv", ".3gp", ".hdf5")
 
-    def picture(self, least_side: int | None = None) -> Image.Image:
-        """The whole picture. With `least_side` it may come smaller, but its shorter side not under that."""
-        return self._picture
+
+def is_video(path: object) -> bool:
+    return str(path).lower().endswith(VIDEO_SUFFIXES)
+
+
+def is_media(path: object) -> bool:
+    return has_media_suffix(str(path))
