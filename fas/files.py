@@ -13,6 +13,7 @@ import logging
 import os
 import re
 import secrets
+import shutil
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -114,6 +115,15 @@ def adopt(path: Path) -> None:
                 ledger.add(_ADOPTED, file_digest(path))
 
 
+def keep_copy(path: Path) -> None:
+    """Of a file that is about to be replaced, and may hold something of the user's."""
+    names = (path.with_name(f"{path.name}.old{number or ''}") for number in itertools.count())
+    copy = next(name for name in names if not name.exists())
+    with _reporting(copy):
+        shutil.copyfile(path, copy)
+    _log.info(f"The earlier {path.name} is kept as {copy}")
+
+
 @contextmanager
 def locked(folder: Path, wait: bool = False) -> Iterator[None]:
     """Keeps other processes and threads out of a folder. The lock ends with this process, however that ends."""
@@ -160,10 +170,7 @@ class _Ledger:
 
     def make_way(self, kind: str) -> None:
         if self.require_ours(kind) == _ADOPTED:
-            names = (f"{self.path.name}.old{number or ''}" for number in itertools.count())
-            copy = next(path for path in map(self.path.with_name, names) if not path.exists())
-            self.path.rename(copy)
-            _log.info(f"The earlier {self.path.name} is kept as {copy}")
+            keep_copy(self.path)
 
 
 @contextmanager

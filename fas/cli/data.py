@@ -24,43 +24,32 @@ def prepare(
         source: A manifest, a folder with a folder for each class, an official download, or a list file.
         out: Folder for manifest.csv and the crops.
         layout: oulu-npu, casia-fasd, replay-attack, msu-mfsd, siw-m, siw-mv2, celeba-spoof, casia-surf,
-            cefa or wmca; or s-adapter-csv, flip-txt or ssdg-json.
-        workers: Processes. By default one for each core.
+            cefa or wmca; or s-adapter-csv, flip-txt or ssdg-json; or yolo, lcc-fasd or nuaa.
+        workers: Processes. By default one for each CPU.
     """
-    from fas.data.layouts import read_source
-    from fas.data.prepare import prepare as crop_faces
-    from fas.data.samples import by_class
-    from fas.progress import log
+    from fas.data.prepare import prepare as prepare_folder
 
-    samples = read_source(source, reading, layout, crop.frames)
-    log.info(f"Found {by_class(samples)} files, of {len({sample.recording for sample in samples}):,} recordings")
-    if reading.cropped or all(sample.box in ("whole", "trim") for sample in samples):
-        crop = dataclasses.replace(crop, detector="none")
-    print(crop_faces(samples, out, crop, reading.skip_bad, workers))
+    print(prepare_folder(source, out, crop, layout=layout, workers=workers, **vars(reading)))
 
 
 def check(manifest: Path, /, sheet: Path | None = None, reading: Source = SourceSettings()) -> int:
     """Counts what a manifest holds, and lists its problems. The status is 1 if there are any.
 
     Args:
-        manifest: Prepared or raw.
+        manifest: Prepared or raw. With --skip-bad, files that cannot be used are counted but are no problem.
         sheet: Where to write the contact sheet. By default beside the crops, since it shows faces.
     """
-    from fas.data.check import Count, inspect, write_contact_sheet
-    from fas.data.dataset import open_dataset
-    from fas.data.prepare import prepared_folders
+    from fas.data.check import Count
+    from fas.data.check import check as check_manifest
     from fas.data.samples import listing
-    from fas.files import require_distinct
 
-    data = open_dataset([manifest], dataclasses.replace(reading, skip_bad=True))
-    counts, problems = inspect(data)
+    found = check_manifest(manifest, reading, sheet)
     header = [field.name.replace("_", " ") for field in dataclasses.fields(Count)]
-    print_table(
-        [header, *(["" if value is None else value for value in dataclasses.astuple(count)] for count in counts)]
-    )
-    sheet = sheet or prepared_folders(data.samples)[0] / "contact-sheet.png"
-    require_distinct(sheet, manifest)
-    write_contact_sheet(data.samples, sheet)
-    print(f"The contact sheet is {sheet}")
-    print(f"Problems:{listing([printable(problem) for problem in problems], 1000)}" if problems else "No problem found")
-    return int(bool(problems))
+    rows = [["" if value is None else value for value in dataclasses.astuple(count)] for count in found.counts]
+    print_table([header, *rows])
+    print(f"The contact sheet is {found.sheet}")
+    if not found.problems:
+        print("No problem found")
+        return 0
+    print(f"Problems:{listing([printable(problem) for problem in found.problems], 1000)}")
+    return 1

@@ -5,9 +5,7 @@ import json as json_format
 from pathlib import Path
 
 from fas.cli.parsing import Running, Runtime, Source
-from fas.cli.printing import Species, print_metrics
-from fas.errors import FasError
-from fas.files import locked, require_distinct
+from fas.cli.printing import Species, print_calibration, print_evaluation
 from fas.settings.source import Level, SourceSettings, Split
 
 
@@ -29,9 +27,9 @@ def evaluate(
     """Scores a manifest, and prints the metrics at the run's own threshold.
 
     Args:
-        run: A run folder.
+        run: A run folder, or its model file.
         manifest: Prepared or raw.
-        level: A video's score is the mean of its frames'.
+        level: Count videos, each scored as predict scores it, or single frames.
         domain: Only this domain's rows.
         split: Only these rows. By default the test split where there is one, and otherwise all.
         scores: Write each frame's score to this CSV file.
@@ -40,33 +38,30 @@ def evaluate(
         species: The column that tells attack types apart.
         resamples: For the intervals. 0 skips them.
     """
-    from fas.data.dataset import open_dataset
-    from fas.evaluation import write_scores
-    from fas.progress import log
-    from fas.runs.scoring import score
-    from fas.runs.seen import trained_on
+    from fas.runs import evaluating
 
-    if bob and not scores:
-        raise FasError("--bob is a form of the --scores file, so it needs one")
-    if scores:
-        require_distinct(scores, manifest, manifest / "manifest.csv", run, *run.glob("*.safetensors"))
-    detector = runtime.load(run)
-    data = open_dataset([manifest], reading, detector.crop).select(domain, split)
-    if seen := sum(map(trained_on(run), data.samples)):
-        log.warning(
-            f"The run was trained on {seen:,} of these {len(data.samples):,} frames, so the figures are too good"
-        )
-    found = score(detector.model, data)
-    if scores:
-        write_scores(scores, found, bob)
-    print_metrics(found, detector.threshold, level, species, resamples, json)
+    found = evaluating.evaluate(
+        run,
+        manifest,
+        level=level,
+        domain=domain,
+        split=split,
+        scores=scores,
+        bob=bob,
+        species=species,
+        resamples=resamples,
+        **vars(runtime),
+        **vars(reading),
+    )
+    print_evaluation(found, json)
 
 
 def calibrate(
     run: Path,
     manifest: Path,
     /,
-    apcer: float,
+    apcer: float | None = None,
+    bpcer: float | None = None,
     save: bool = False,
     level: Level = "video",
     domain: str | None = None,
@@ -75,48 +70,35 @@ def calibrate(
     runtime: Running = Runtime(),
     reading: Source = SourceSettings(),
 ) -> None:
-    """Finds the threshold at which every attack type is missed at most so often, and what that costs.
+    """Finds the threshold for an APCER or a BPCER, or with neither the one that errs least, and says what it costs.
 
     Args:
-        run: A run folder.
-        manifest: Prepared or raw. Files that the run was trained on are left out.
-        apcer: As a fraction, such as 0.01.
+        run: A run folder, or its model file.
+        manifest: Prepared or raw. What the run was trained on is left out.
+        apcer: How often any attack type may be missed, as a fraction such as 0.01.
+        bpcer: Instead, how often live people may be rejected. Live clips alone will do.
         save: Make it the run's threshold, for predict, evaluate and export.
         level: Whether verdicts will be on videos or on single frames.
         domain: Only this domain's rows.
         split: Only these rows. By default the dev split where there is one.
         json: Print one JSON object.
     """
-    from fas.data.dataset import open_dataset
-    from fas.evaluation import calibrate as find_threshold
-    from fas.evaluation.metrics import percent
-    from fas.progress import log
-    from fas.runs.scoring import score
-    from fas.runs.seen import trained_on
+    from fas.runs import evaluating
 
-    if save and not run.is_dir():
-        raise FasError("--save needs the run's folder")
-    detector, seen = runtime.load(run), trained_on(run)
-    checkpoint = detector.checkpoint
-    data = open_dataset([manifest], reading, detector.crop).select(domain, split, usual="dev")
-    if count := sum(map(seen, data.samples)):
-        log.info(f"Leaving out {count:,} of {len(data.samples):,} frames, which the run was trained on")
-    found = find_threshold(score(detector.model, data.where(lambda sample: not seen(sample))).at(level), apcer)
-    if save:
-        with locked(run):
-            source = f"calibrated for an APCER of {apcer:g}, by {level}"
-            dataclasses.replace(checkpoint, threshold=found.threshold, threshold_source=source).write(run)
+    found = evaluating.calibrate(
+        run,
+        manifest,
+        apcer,
+        bpcer=bpcer,
+        save=save,
+        level=level,
+        domain=domain,
+        split=split,
+        **vars(runtime),
+        **vars(reading),
+    )
     if json:
         print(json_format.dumps(dataclasses.asdict(found) | {"saved": save}))
         return
-    print(f"Threshold {found.threshold!r}")
-    for name, rate, (low, high) in (
-        ("APCER", found.apcer, found.apcer_interval),
-        ("BPCER", found.bpcer, found.bpcer_interval),
-    ):
-        print(f"{name} {percent(rate)}, 95% interval {percent(low)} to {percent(high)}")
-    print(
-        f"Saved in {run}, in place of {checkpoint.threshold!r}"
-        if save
-        else "The run is unchanged. Add --save to use this threshold"
-    )
+    print_calibration(found)
+    print(f"Saved in {run}" if save else "The run is unchanged. Add --save to use this threshold")

@@ -1,207 +1,165 @@
-"""Turns images and videos into a folder of face crops. It resumes, and drops nothing silently.
-
-manifest.csv    a row for each crop          crop.json       the settings, and the versions that ran
-skipped.csv     what has no crop, and why    journal.jsonl   finished files, for resuming
-crops/          lossless PNG
-"""
+"""Turns images and videos into a folder of face crops with a manifest. It resumes, and keeps the user's edits."""
 
 import dataclasses
-import hashlib
-import importlib.metadata
-import json
 import os
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from fas.data.cropping import Outcome, crop_files
-from fas.data.manifest import read_manifest
-from fas.data.samples import Sample, as_columns, by_class, listing
+from fas.data.cropping import READY
+from fas.data.edits import MANIFEST, UNEDITED, write_manifest
+from fas.data.frames import (
+    SKIPPED,
+    crop_frames,
+    no_face_anywhere,
+    require_some,
+    require_tolerated,
+    screen,
+    write_skipped,
+)
+from fas.data.layouts import read_source
+from fas.data.samples import Sample, as_columns, by_class
+from fas.data.store import (
+    INDEX,
+    SETTINGS,
+    content_keys,
+    crop_folders,
+    crop_name,
+    key_of,
+    read_index,
+    read_settings,
+    write_settings,
+)
 from fas.errors import FasError
-from fas.files import locked, read_text, write_file
-from fas.media.folders import PREPARED_MARK
-from fas.media.stills import is_video
-from fas.progress import log, progress_bar
+from fas.files import locked, require_distinct
+from fas.progress import log
 from fas.settings.crop import CropSettings
 from fas.settings.fields import differences, from_dict
-from fas.tables import write_table
+from fas.settings.source import SourceSettings
+from fas.tables import read_table
 
-FORMAT = 1
-MANIFEST, SKIPPED, JOURNAL, CROPS = "manifest.csv", "skipped.csv", "journal.jsonl", "crops"
-SETTINGS = PREPARED_MARK
-NO_FACE = "no face"
-
-
-def _crop_name(sample: Sample, frame: int) -> str:
-    name = hashlib.sha256(os.fsencode(sample.path)).hexdigest()[:20]
-    return f"{CROPS}/{name[:2]}/{name}-{frame}.png"
-
-
-def _journal_key(sample: Sample) -> str:
-    status = Path(sample.path).stat()
-    return f"{sample.path} {status.st_size} {status.st_mtime_ns} {sample.box}"
-
-
-def cache_folder() -> Path:
-    return Path(os.environ.get("FAS_CACHE") or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "fas"))
-
-
-def prepared_folders(samples: Sequence[Sample]) -> list[Path]:
-    """Where `prepare` wrote these crops, if it did. Their place tells, so a moved or filtered manifest counts too."""
-    places = {tuple(sample.path.rsplit("/", 3)[:2]) for sample in samples}
-    prepared = all(place[1:] == (CROPS,) and Path(place[0], SETTINGS).is_file() for place in places)
-    return sorted(Path(place[0]) for place in places) if prepared else []
-
-
-def read_crop_settings(folder: Path) -> CropSettings:
-    try:
-        stored = json.loads(read_text(folder / SETTINGS))
-        if stored["format"] > FORMAT:
-            raise FasError(f"{folder} was prepared by a newer fas (format {stored['format']}). Upgrade fas")
-        return from_dict(CropSettings, stored["crop"])
-    except (json.JSONDecodeError, KeyError, TypeError) as error:
-        raise FasError(f"{folder / SETTINGS} is damaged: {error}") from error
+PathLike = str | os.PathLike[str]
 
 
 def prepare(
-    samples: list[Sample], out: Path, settings: CropSettings, skip_bad: bool = False, workers: int | None = None
+    source: PathLike | Sequence[Sample],
+    out: PathLike,
+    crop: CropSettings | Mapping[str, Any] = CropSettings(),
+    *,
+    layout: str | None = None,
+    workers: int | None = None,
+    **reading: Any,
 ) -> Path:
-    """Crops the largest face of each image and of each kept frame. Returns the new manifest's path.
+    """Crops every face of each image, and of evenly spaced frames of each video. Returns the new manifest's path.
 
-    A frame with no face is left out and listed. Missing, repeated and unreadable files stop the work
-    unless `skip_bad` is set.
+    Args:
+        source: a manifest, a folder with a folder for each class, an official download, or a list file.
+        out: the folder for manifest.csv and the crops.
+        crop: how to crop, such as {"frames": 25}.
+        layout: the name of an official download's or a list's layout.
+        workers: processes. By default one for each CPU.
+        reading: root, bonafide_label, cropped and skip_bad, as in `SourceSettings`.
     """
-    out = out.resolve()
-    if prepared_folders(samples):
-        raise FasError("these crops are prepared already. Prepare their sources again instead")
-    samples, skipped = _screen(samples)
-    _require_tolerated(skipped, skip_bad)
-    with locked(out, wait=True):
-        _claim(out, settings, samples)
-        outcomes = _crop_all(samples, out, settings, len(os.sched_getaffinity(0)) if workers is None else workers)
-        unreadable = [
-            (sample, outcome.error) for sample, outcome in zip(samples, outcomes, strict=True) if outcome.error
-        ]
-        _require_tolerated(unreadable, skip_bad)
-        skipped += unreadable
-        kept = []
-        for sample, outcome in zip(samples, outcomes, strict=True):
-            kept += [replace(_at(sample, i), path=_crop_name(sample, i), source=sample.path) for i in outcome.frames]
-            skipped += [(_at(sample, i), NO_FACE) for i in outcome.faceless]
-        write_table(
-            out / SKIPPED, as_columns([sample for sample, _ in skipped]) | {"reason": [why for _, why in skipped]}
-        )
+    folder = Path(out).resolve()
+    settings = crop if isinstance(crop, CropSettings) else from_dict(CropSettings, crop, "crop.")
+    options = source_settings(reading)
+    if workers is not None and workers < 0:
+        raise FasError(f"--workers must be 0 or more, not {workers}")
+    if isinstance(source, str | os.PathLike):
+        listed = read_source(Path(source), options, layout, settings.frames)
+        log.info(f"Found {by_class(listed)} files, of {len({sample.recording for sample in listed}):,} recordings")
+    else:
+        listed = list(source)
+    if any(crop_folders(listed)):
+        raise FasError("some of these files are crops that are prepared already. Prepare their sources again instead")
+    if options.cropped or all(sample.box in READY for sample in listed):
+        settings = replace(settings, detector="none")
+    if not settings.has_context:
+        settings = replace(settings, context=0.0)
+    samples, bad = screen(listed)
+    require_some(samples, listed)
+    require_tolerated(bad, options.skip_bad)
+    _require_free(folder)
+    if isinstance(source, str | os.PathLike):
+        require_distinct(folder / MANIFEST, Path(source))
+        require_distinct(folder / SKIPPED, Path(source))
+    with locked(folder, wait=True):
+        settings = _claim(folder, settings)
+        earlier = _listed_crops(folder / UNEDITED) or _listed_crops(folder / MANIFEST)
+        _require_same_source(folder, earlier, samples)
+        frames = crop_frames(samples, folder, settings, options.skip_bad, workers)
+        write_skipped(folder, bad + frames.skipped)
+        kept = [row for rows in frames.kept for row in rows]
         if not kept:
-            raise FasError(
-                f"no face was found in any file; see {out / SKIPPED}. If they are face crops already, pass --cropped"
-            )
-        write_table(out / MANIFEST, as_columns(kept))
-    log.info(f"{by_class(kept)} crops are in {out}")
-    if faceless := [sample for sample, why in skipped if why == NO_FACE]:
-        log.info(f"No face in {by_class(faceless)} frames; {out / SKIPPED} lists them")
-    if bad := [sample for sample, why in skipped if why != NO_FACE]:
-        log.info(f"Left out {by_class(bad)} files that are missing, repeated or unreadable; {out / SKIPPED} lists them")
-    if redetected := [sample for sample, outcome in zip(samples, outcomes, strict=True) if outcome.redetected]:
-        log.info(f"The given boxes of {by_class(redetected)} files were unusable, so the detector ran on them")
-    return out / MANIFEST
+            raise no_face_anywhere(folder)
+        write_manifest(folder, as_columns(kept), _format_1_crops(folder, kept))
+        _remove_superseded(folder, earlier, samples, kept)
+    log.info(f"{by_class(kept)} crops are in {folder}")
+    return folder / MANIFEST
 
 
-def _at(sample: Sample, frame: int) -> Sample:
-    if not is_video(sample.path):
-        return replace(sample, box="") if sample.box else sample
-    return replace(sample, box="", frame=str(frame), video=sample.video or sample.path)
+def source_settings(keywords: Mapping[str, Any]) -> SourceSettings:
+    """From a function's keywords, where a folder may be given as text."""
+    root = keywords.get("root")
+    return from_dict(SourceSettings, {**keywords, "root": None if root is None else Path(root)})
 
 
-def _screen(samples: list[Sample]) -> tuple[list[Sample], list[tuple[Sample, str]]]:
-    """Sets missing and repeated files aside."""
-    labels: dict[str, int] = {}
-    good, bad = [], []
-    for sample in samples:
-        if (readable := sample.path.encode(errors="replace").decode()) != sample.path:
-            raise FasError(f"the name of {readable} is not UTF-8, so no manifest can hold it. Rename the file")
-        if sample.path in labels:
-            if labels[sample.path] != sample.label:
-                raise FasError(f"{sample.path} is listed both as bona fide and as an attack")
-            bad.append((sample, f"listed twice: {sample.path}"))
-        elif not Path(sample.path).is_file():
-            bad.append((sample, f"missing: {sample.path}"))
-        else:
-            good.append(sample)
-        labels[sample.path] = sample.label
-    if not good:
-        raise FasError(
-            f"none of the {len(samples):,} files exists, such as {samples[0].path}. Give their folder with --root"
-        )
-    return good, bad
+def _require_free(folder: Path) -> None:
+    if not (folder / SETTINGS).exists():
+        for name in (MANIFEST, UNEDITED, SKIPPED, INDEX):
+            if (folder / name).exists():
+                raise FasError(f"{folder} has a {name} that fas did not write. Choose another --out")
 
 
-def _require_tolerated(bad: list[tuple[Sample, str]], skip_bad: bool) -> None:
-    if bad and not skip_bad:
-        kinds = Counter(
-            why.partition(":")[0] if why.startswith(("missing", "listed")) else "unreadable" for _, why in bad
-        )
-        summary = ", ".join(f"{count:,} {kind}" for kind, count in kinds.items())
-        raise FasError(
-            f"some files cannot be used ({summary}). "
-            f"Pass --skip-bad to go on without them:{listing([why for _, why in bad])}"
-        )
+def _claim(folder: Path, settings: CropSettings) -> CropSettings:
+    """The settings that hold in the folder."""
+    if not (folder / SETTINGS).exists():
+        write_settings(folder, settings)
+        return settings
+    version, stored = read_settings(folder)
+    if version == 1 and "none" not in (settings.detector, stored.detector):
+        log.info(f"{folder} has format 1, and keeps it: tight crops only. Prepare into a new folder to have context")
+        settings = replace(settings, detector=stored.detector, context=stored.context)
+    if changed := differences(dataclasses.asdict(stored), dataclasses.asdict(settings)):
+        raise FasError(f"{folder} holds crops made in another way ({'; '.join(changed)}). Choose another --out")
+    return settings
 
 
-def _claim(out: Path, settings: CropSettings, samples: list[Sample]) -> None:
-    if (out / SETTINGS).exists():
-        if changed := differences(dataclasses.asdict(read_crop_settings(out)), dataclasses.asdict(settings)):
-            raise FasError(f"{out} holds crops made in another way ({'; '.join(changed)}). Choose another --out")
-        earlier = {sample.source for sample in read_manifest(out / MANIFEST)} if (out / MANIFEST).exists() else set()
-        if earlier and not out.is_relative_to(cache_folder().resolve()) and earlier.isdisjoint(s.path for s in samples):
-            raise FasError(f"{out} holds the crops of other files, such as {min(earlier)}. Choose another --out")
+def _listed_crops(path: Path) -> list[tuple[str, str]]:
+    """Each row's crop and source."""
+    if not path.exists():
+        return []
+    table = read_table(path, ("path", "label"))
+    return list(zip(map(crop_name, table.column("path")), table.column("source"), strict=True))
+
+
+def _require_same_source(folder: Path, earlier: list[tuple[str, str]], samples: list[Sample]) -> None:
+    """Another data set's rows would take the place of all that the manifest has."""
+    sources = {source for _, source in earlier if source}
+    if not sources or not (folder / MANIFEST).exists() or not sources.isdisjoint(sample.path for sample in samples):
         return
-    if taken := [name for name in (MANIFEST, SKIPPED, JOURNAL) if (out / name).exists()]:
-        raise FasError(f"{out} has a {taken[0]} that fas did not write. Choose another --out")
-    packages = [
-        name
-        for name in ("facenet-pytorch", "pillow", "av", "torch")
-        if any(importlib.metadata.distributions(name=name))
-    ]
-    versions = {name: importlib.metadata.version(name) for name in packages}
-    write_file(
-        out / SETTINGS,
-        json.dumps({"format": FORMAT, "crop": dataclasses.asdict(settings), "versions": versions}, indent=2),
-    )
+    if read_settings(folder)[0] == 1:  # whose crops do not tell of their sources' content
+        moved = {Path(source).name for source in sources}.intersection(Path(sample.path).name for sample in samples)
+    else:
+        moved = {key_of(crop) for crop, _ in earlier}.intersection(content_keys(samples, folder))
+    if not moved:
+        raise FasError(f"{folder} holds the crops of other files, such as {min(sources)}. Choose another --out")
 
 
-def _read_journal(path: Path) -> dict[str, Outcome]:
-    """Also drops a last line that a crash cut short."""
-    content = path.read_bytes() if path.exists() else b""
-    whole = content[: content.rfind(b"\n") + 1]
-    if whole != content:
-        os.truncate(path, len(whole))
-    return {key: Outcome(*fields) for key, *fields in map(json.loads, whole.splitlines())}
+def _format_1_crops(folder: Path, kept: list[Sample]) -> set[str]:
+    if read_settings(folder)[0] > 1:
+        return set()
+    indexed = read_index(folder, (key_of(row.path) for row in kept))
+    return {row.path for row in kept if key_of(row.path) not in indexed}
 
 
-def _crop_all(samples: list[Sample], out: Path, settings: CropSettings, workers: int) -> list[Outcome]:
-    known, keys = _read_journal(out / JOURNAL), [_journal_key(sample) for sample in samples]
-
-    def finished(sample: Sample, key: str) -> bool:
-        return key in known and all((out / _crop_name(sample, frame)).exists() for frame in known[key].frames)
-
-    todo = {key: sample for key, sample in zip(keys, samples, strict=True) if not finished(sample, key)}
-    if todo:
-        work = crop_files(list(todo.values()), settings, workers)
-        with (
-            (out / JOURNAL).open("a") as journal,
-            progress_bar("Cropping", len(samples), "files", len(samples) - len(todo)) as advance,
-        ):
-            for (key, sample), (outcome, crops) in zip(todo.items(), work, strict=True):
-                for frame, crop in zip(outcome.frames, crops, strict=True):
-                    (path := out / _crop_name(sample, frame)).parent.mkdir(parents=True, exist_ok=True)
-                    path.write_bytes(crop)
-                known[key] = outcome
-                if not outcome.error:  # which is tried again next time
-                    print(
-                        json.dumps([key, outcome.frames, outcome.faceless, outcome.redetected]),
-                        file=journal,
-                        flush=True,
-                    )
-                advance()
-    return [known[key] for key in keys]
+def _remove_superseded(folder: Path, earlier: list[tuple[str, str]], samples: list[Sample], kept: list[Sample]) -> None:
+    """The crops of what a file held before. Those of a file that is gone stay, since nothing can make them again."""
+    present = {sample.path for sample in samples}
+    superseded = {key_of(crop) for crop, source in earlier if source in present} - {key_of(row.path) for row in kept}
+    if superseded:
+        superseded -= {key_of(crop) for crop, _ in _listed_crops(folder / MANIFEST)}
+        for record in read_index(folder, superseded).values():
+            for name in record.crop_names():
+                (folder / name).unlink(missing_ok=True)

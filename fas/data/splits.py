@@ -1,7 +1,7 @@
 """Divides the source into training and validation, with no person or video on both sides."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 
@@ -19,29 +19,64 @@ def cells(samples: Sequence[Sample]) -> dict[Cell, list[Sample]]:
     return dict(sorted(found.items(), key=lambda item: item[0][::-1]))
 
 
-def split_source(samples: Sequence[Sample], share: float, seed: int) -> tuple[list[Sample], list[Sample]]:
+def split_source(
+    samples: Sequence[Sample], share: float, seed: int, format_1: bool = False
+) -> tuple[list[Sample], list[Sample]]:
     """Training and validation samples. There are none of the latter unless they cover both classes.
 
     A domain with a dev split uses it. The others give up about `share` of each class.
+
+    Args:
+        format_1: split as that did, by names alone, so that its runs resume.
     """
+    person = _person_by_name if format_1 else _person
     with_dev = {sample.domain for sample in samples if sample.split == "dev"}
     candidates = [sample for sample in samples if sample.domain not in with_dev]
-    elsewhere = {sample.person for sample in samples if sample.domain in with_dev}
-    held = held_out(candidates, share, seed, elsewhere) if share else set()
-    held |= {sample.person for sample in samples if sample.split == "dev"}
-    validation = [s for s in samples if s.split == "dev" or (s.person in held and s.domain not in with_dev)]
+    elsewhere = {person(sample) for sample in samples if sample.domain in with_dev}
+    held = held_out(candidates, share, seed, elsewhere, person) if share else set()
+    held |= {person(sample) for sample in samples if sample.split == "dev"}
+    training, validation = [], []
+    for sample in samples:
+        # A domain's own splits stand as they are given, and the check of overlap reports it if they share anything.
+        is_held = sample.split == "dev" if sample.domain in with_dev else person(sample) in held
+        (validation if is_held else training).append(sample)
+    if not format_1:
+        validation = _without_copies(validation, training)
     if len({sample.label for sample in validation}) < 2:
         return [sample for sample in samples if sample.split != "dev"], []
-    # A domain's own train split stands as it is given, and `leaks` reports it if it overlaps.
-    training = [s for s in samples if s.split != "dev" and (s.domain in with_dev or s.person not in held)]
     return training, _thinned(validation)
 
 
-def held_out(samples: list[Sample], share: float, seed: int, barred: Collection[Person] = ()) -> set[Person]:
+def _without_copies(validation: list[Sample], training: list[Sample]) -> list[Sample]:
+    """One picture may be listed under two subjects, or with both labels."""
+    groups = {sample.group for sample in training if sample.group}
+    crops = {sample.content.pixels for sample in training if sample.content}
+
+    def is_copy(sample: Sample) -> bool:
+        return sample.group in groups or (sample.content is not None and sample.content.pixels in crops)
+
+    return [sample for sample in validation if sample.split == "dev" or not is_copy(sample)]
+
+
+def _person(sample: Sample) -> Person:
+    return sample.person
+
+
+def _person_by_name(sample: Sample) -> Person:
+    return (sample.subject,) if sample.subject else (sample.domain, sample.video or sample.origin)
+
+
+def held_out(
+    samples: list[Sample],
+    share: float,
+    seed: int,
+    barred: Collection[Person] = (),
+    person_of: Callable[[Sample], Person] = _person,
+) -> set[Person]:
     """People who make up about `share` of each domain and class, and never all that is left of one."""
     groups: dict[Person, Counter[Cell]] = defaultdict(Counter)
     for sample in samples:
-        groups[sample.person][sample.domain, sample.label] += 1
+        groups[person_of(sample)][sample.domain, sample.label] += 1
     total = Counter((sample.domain, sample.label) for sample in samples)
     people = [person for person in groups if person not in barred]
     order = [people[i] for i in np.random.default_rng(seed).permutation(len(people))]
@@ -71,20 +106,3 @@ def _thinned(samples: list[Sample]) -> list[Sample]:
     parts = cells(samples).values()
     most = max(1, MAX_VALIDATION // len(parts))
     return [part[i] for part in parts for i in np.linspace(0, len(part) - 1, min(most, len(part))).astype(int)]
-
-
-def overlap(first: Sequence[Sample], second: Sequence[Sample]) -> tuple[set[str], set[str]]:
-    """The files, and the subjects, that both have."""
-    files = {sample.origin for sample in first} & {sample.origin for sample in second}
-    return files, ({sample.subject for sample in first} & {sample.subject for sample in second}) - {""}
-
-
-def leaks(samples: Sequence[Sample]) -> list[str]:
-    """The subjects and videos that lie in more than one split."""
-    splits = defaultdict(set)
-    for sample in samples:
-        if sample.split and sample.subject:
-            splits[f"subject {sample.subject}"].add(sample.split)
-        elif sample.split and sample.video:
-            splits[f"video {sample.video} of {sample.domain or 'the manifest'}"].add(sample.split)
-    return [f"{name} is in {' and '.join(sorted(found))}" for name, found in splits.items() if len(found) > 1]

@@ -8,12 +8,18 @@ from torch import Tensor
 
 from fas.data.samples import Sample
 from fas.media.stills import model_input, read_image
+from fas.settings.crop import View
 
 
-def load_images(samples: Sequence[Sample], size: tuple[int, int], pin: bool = False) -> Tensor:
-    images = torch.empty((len(samples), *size, 3), dtype=torch.uint8, pin_memory=pin)
-    for into, sample in zip(images.numpy(), samples, strict=True):
-        into[:] = model_input(read_image(sample.path), size)
+def load_images(samples: Sequence[Sample], size: tuple[int, int], view: View = "face", pin: bool = False) -> Tensor:
+    """[B, H, W, 3] bytes: that view of each sample's largest face."""
+    return load_crops([sample.crop_path(view) for sample in samples], size, pin)
+
+
+def load_crops(paths: Sequence[str], size: tuple[int, int], pin: bool = False) -> Tensor:
+    images = torch.empty((len(paths), *size, 3), dtype=torch.uint8, pin_memory=pin)
+    for into, path in zip(images.numpy(), paths, strict=True):
+        into[:] = model_input(read_image(path), size)
     return images
 
 

@@ -1,6 +1,9 @@
 """Runs a model over face crops."""
 
+import functools
 from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -12,9 +15,14 @@ from fas.errors import FasError
 from fas.evaluation.scores import Scores
 from fas.models.base import Model
 from fas.progress import progress_bar
-from fas.runs.inputs import as_floats, load_images
-from fas.runs.processes import Team
+from fas.runs.decision import decide_clip, decide_frame, probabilities  # noqa: F401
+from fas.runs.inputs import as_floats, load_crops
+from fas.settings.crop import DecisionSettings, View
+from fas.settings.source import Level
 from fas.threads import prefetched
+
+if TYPE_CHECKING:
+    from fas.runs.processes import Ranks
 
 
 def default_workers(device: torch.device) -> int:
@@ -36,36 +44,75 @@ def margins(model: Model, images: Tensor) -> np.ndarray:
     return found
 
 
-def probabilities(values: np.ndarray) -> np.ndarray:
-    """In float64, where confident scores stay apart instead of all becoming 1."""
-    return np.exp(-np.logaddexp(0, -values))
+def sample_margins(
+    model: Model, samples: Sequence[Sample], view: View = "face", ranks: "Ranks | None" = None
+) -> np.ndarray:
+    """Of each sample's largest face."""
+    return _crop_margins(model, [sample.crop_path(view) for sample in samples], ranks)
 
 
-def sample_margins(model: Model, samples: Sequence[Sample], team: Team = Team()) -> np.ndarray:
-    """Each sample is scored once, by one of the team, and every member gets all the results."""
-    if model.training:
-        model.eval()
-    own, size, found = samples[team.rank :: team.size], batch_size(model.device), [np.zeros(0)]
-    parts = (own[start : start + size] for start in range(0, len(own), size))
-    with progress_bar("Scoring", len(own), "images") as advance:
-        for images in prefetched(
-            lambda part: load_images(part, model.encoder.image_size), parts, default_workers(model.device)
-        ):
-            found.append(margins(model, images))
-            advance(len(images))
-    result = np.empty(len(samples))
-    for rank, values in enumerate(team.gather(np.concatenate(found))):
-        result[rank :: team.size] = values
-    return result
+def score(
+    model: Model,
+    data: Dataset,
+    view: View = "face",
+    decision: DecisionSettings = DecisionSettings(),
+    ranks: "Ranks | None" = None,
+) -> Scores:
+    """The score that `predict` gives each frame, or NaN where it gives none. Frames without a face come last."""
+    deciding = [sample.faces[:1] if decision.faces == "largest" else sample.faces for sample in data.samples]
+    paths = [
+        sample.crop_path(view, face)
+        for sample, faces in zip(data.samples, deciding, strict=True)
+        for face in range(len(faces))
+    ]
+    found = _crop_margins(model, paths, ranks)
+    values, start = [], 0
+    for faces in deciding:
+        end = start + len(faces)
+        values.append(decide_frame(found[start:end], [face.room for face in faces], decision).score)
+        start = end
+    values += [None] * len(data.faceless)
+    return as_scores(data.samples + data.faceless, np.array(values, np.float64))
+
+
+def at_level(scores: Scores, level: Level, decision: DecisionSettings) -> Scores:
+    """At video level, the score that `predict` gives each video, or NaN where the evidence is too thin for one."""
+    if level == "frame" or not any(scores.column("video")):
+        return scores
+    videos = scores.at("video")  # has the rows, in order of first appearance
+    numbers = scores.recordings()
+    frames = np.split(scores.values[np.argsort(numbers, kind="stable")], np.cumsum(np.bincount(numbers))[:-1])
+    damage = {number: why for number, why in zip(numbers.tolist(), scores.column("damage"), strict=True) if why}
+    values = [decide_clip(clip, decision, damage.get(number, "")).score for number, clip in enumerate(frames)]
+    return replace(videos, values=np.array(values, np.float64))
 
 
 def as_scores(samples: Sequence[Sample], values: np.ndarray) -> Scores:
     columns = as_columns(samples)
     del columns["label"]
+    for name in ("group", "damage"):
+        column = [getattr(sample, name) for sample in samples]
+        if any(column):
+            columns[name] = column
     return Scores(np.array([sample.label for sample in samples]), values, columns)
 
 
-def score(model: Model, data: Dataset, team: Team = Team()) -> Scores:
-    """Frames without a face come last, with NaN."""
-    values = probabilities(sample_margins(model, data.samples, team))
-    return as_scores(data.samples + data.faceless, np.concatenate([values, np.full(len(data.faceless), np.nan)]))
+def _crop_margins(model: Model, paths: Sequence[str], ranks: "Ranks | None") -> np.ndarray:
+    """Each crop is scored once, by one of the ranks, and every rank gets all the results."""
+    if model.training:
+        model.eval()
+    own = paths[ranks.rank :: ranks.size] if ranks else paths
+    size = batch_size(model.device)
+    batches = (own[start : start + size] for start in range(0, len(own), size))
+    load = functools.partial(load_crops, size=model.encoder.image_size)
+    found = [np.zeros(0)]
+    with progress_bar("Scoring", len(own), "images") as advance:
+        for images in prefetched(load, batches, default_workers(model.device)):
+            found.append(margins(model, images))
+            advance(len(images))
+    if not ranks:
+        return np.concatenate(found)
+    result = np.empty(len(paths))
+    for rank, values in enumerate(ranks.gather(np.concatenate(found))):
+        result[rank :: ranks.size] = values
+    return result

@@ -1,29 +1,27 @@
-"""Which files a run was trained on, as hashes of their paths, so that later commands can tell them apart."""
+"""What a run learned from, for `fas.data.identity` to check new data against."""
 
-import hashlib
-from collections.abc import Callable, Iterable
-from pathlib import Path
+import contextlib
 
-import torch
+import numpy as np
 
-from fas.data.samples import Sample
-from fas.runs.checkpoint import read_tensors, write_tensors
+from fas.data.identity import Record, remember_paths
+from fas.errors import FasError
+from fas.runs.checkpoint import Checkpoint
+from fas.runs.folder import VALIDATION_SCORES, read_tensors
+from fas.tables import read_table
 
-SEEN = "seen.safetensors"
-
-
-def _hash(sample: Sample) -> int:
-    return int.from_bytes(hashlib.blake2b(sample.origin.encode(), digest_size=7).digest())
+SEEN = "seen.safetensors"  # of format 1: hashes of the training files' paths
 
 
-def read_seen(run: Path) -> frozenset[int]:
-    return frozenset(read_tensors(run / SEEN)[0]["hashes"].tolist() if (run / SEEN).is_file() else ())
-
-
-def write_seen(run: Path, samples: Iterable[Sample], earlier: frozenset[int]) -> None:
-    write_tensors(run / SEEN, {"hashes": torch.tensor(sorted(earlier.union(map(_hash, samples))))}, {})
-
-
-def trained_on(run: Path) -> Callable[[Sample], bool]:
-    hashes = read_seen(run)
-    return lambda sample: _hash(sample) in hashes
+def read_seen(checkpoint: Checkpoint) -> Record:
+    """Empty if nothing is known. Format 1 kept the little that it knew beside the model file."""
+    if checkpoint.seen or not checkpoint.path:
+        return checkpoint.seen
+    folder = checkpoint.path.resolve().parent
+    if not (folder / SEEN).is_file():
+        return {}
+    hashes: np.ndarray = read_tensors(folder / SEEN)[0]["hashes"].numpy()
+    validated: list[str] = []
+    with contextlib.suppress(FasError):  # a run without validation has no such file
+        validated = read_table(folder / VALIDATION_SCORES, ["source"]).column("source")
+    return remember_paths(hashes, validated)

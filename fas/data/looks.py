@@ -1,0 +1,113 @@
+"""Tells pictures apart by what they show: digests for exact copies, and thumbnails for near ones.
+
+A frame's look is a thumbnail of the whole picture and one of its face; a ready crop has the face's twice.
+Differences are root mean squares in grey levels, or shares of the duller thumbnail's contrast.
+"""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from PIL import Image
+
+SIDE = 8  # of a thumbnail's brightness. Its two colour differences have 2 x 2 values each
+GREYS = SIDE * SIDE
+THUMBNAIL = GREYS + 8  # bytes
+
+LEAST_CONTRAST = 2  # grey levels. A flatter thumbnail says nothing
+COPY_LEVELS = 1.5  # what re-encoding and resizing change
+SAME_FACE = 0.5  # any match needs this, since a background alone is shared by everyone before one camera
+SAME_PICTURE, SAME_POSE = 0.1, 0.2  # hardly anything moved
+SAME_SCENE, STILL_LEVELS = 0.3, 1  # or something did, but half of the picture stayed within a grey level
+
+NEIGHBOURS = 8  # of each look, that are compared in full
+TREES = 3
+
+
+class Pairs(NamedTuple):
+    """Places of frames that are near-identical, and whether each pair is even one picture."""
+
+    first: np.ndarray
+    second: np.ndarray
+    is_copy: np.ndarray
+
+
+def short_digest(content: bytes) -> int:
+    """56 bits: among ten million, a false match has a chance of one in a thousand."""
+    return int.from_bytes(hashlib.sha256(content).digest()[:7])
+
+
+def thumbnail(image: Image.Image) -> bytes:
+    small = image.resize((SIDE, SIDE), Image.Resampling.BILINEAR, reducing_gap=4).convert("YCbCr")
+    return small.getchannel(0).tobytes() + np.asarray(small.reduce(SIDE // 2))[:, :, 1:].tobytes()
+
+
+def as_array(looks: Sequence[bytes]) -> np.ndarray:
+    """[N, 2, THUMBNAIL]. An unknown look is flat, and so matches nothing."""
+    joined = b"".join(look or bytes(2 * THUMBNAIL) for look in looks)
+    return np.frombuffer(joined, np.uint8).reshape(-1, 2, THUMBNAIL)
+
+
+def similar_pairs(looks: np.ndarray, sides: np.ndarray) -> Pairs:
+    """Among looks of different `sides`. Each is compared with its nearest only, so the time grows as N log N."""
+    pictures, faces = looks[:, 0], looks[:, 1]
+    is_crop = (pictures == faces).all(1)
+    found = [Pairs(np.zeros(0, int), np.zeros(0, int), np.zeros(0, bool))]
+    for thumbnails in (faces,) if is_crop.all() else (faces, pictures):
+        for leaf in _leaves(thumbnails):
+            first, second = _nearest(thumbnails[leaf], sides[leaf])
+            first, second = leaf[first], leaf[second]
+            is_near, is_copy = _compare(looks[first], looks[second], is_crop[first] | is_crop[second])
+            found.append(Pairs(first[is_near], second[is_near], is_copy[is_near]))
+    return Pairs(*map(np.concatenate, zip(*found, strict=True)))
+
+
+def _compare(first: np.ndarray, second: np.ndarray, faces_only: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For each pair of looks: whether they are near-identical, and whether they are one picture."""
+    change = np.abs(first.astype(np.float32) - second)
+    contrast = np.minimum(_contrast(first), _contrast(second))
+    change[faces_only, 0] = change[faces_only, 1]
+    contrast[faces_only, 0] = contrast[faces_only, 1]
+    levels = np.sqrt(np.square(change).mean(2))
+    picture, face = (levels / np.maximum(contrast, LEAST_CONTRAST)).T
+    is_possible = (contrast.min(1) >= LEAST_CONTRAST) & (face < SAME_FACE) & (picture < SAME_SCENE)
+    is_copy = is_possible & (levels[:, 0] < COPY_LEVELS) & (picture < SAME_POSE)
+    is_still = 2 * (change[:, 0, :GREYS] <= STILL_LEVELS).sum(1) >= GREYS
+    is_same_pose = (picture < SAME_PICTURE) & (face < SAME_POSE)
+    return is_copy | (is_possible & (is_still | is_same_pose)), is_copy
+
+
+def _contrast(thumbnails: np.ndarray) -> np.ndarray:
+    return thumbnails[..., :GREYS].std(-1, dtype=np.float32)
+
+
+def _nearest(thumbnails: np.ndarray, sides: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Pairs of places: each thumbnail with its nearest of other sides, if they could match at all."""
+    values = thumbnails.astype(np.float32) - 128  # whose sums are exact, so that every machine finds the same
+    norms = np.square(values).sum(1)
+    squares = norms[:, None] + norms - 2 * (values @ values.T)
+    reach = THUMBNAIL * np.square(SAME_FACE * _contrast(thumbnails))
+    is_close = (squares < reach[:, None]) & (sides[:, None] != sides)
+    crowded = np.flatnonzero(is_close.sum(1) > NEIGHBOURS)
+    if len(crowded):
+        ranks = squares[crowded].astype(np.int64) * len(sides) + np.arange(len(sides))  # with no ties
+        ranks[~is_close[crowded]] = np.iinfo(np.int64).max
+        is_close[crowded] = ranks < np.partition(ranks, NEIGHBOURS, axis=1)[:, NEIGHBOURS, None]
+    first, second = np.nonzero(np.triu(is_close | is_close.T))
+    return first, second
+
+
+def _leaves(thumbnails: np.ndarray) -> Iterator[np.ndarray]:
+    """Overlapping sets of places, small enough to compare within: random planes halve the looks again and again."""
+    most = 2048 if len(thumbnails) < 10_000 else 256
+    random = np.random.default_rng(0)
+    pending = [np.arange(len(thumbnails))] * (1 if len(thumbnails) <= most else TREES)
+    while pending:
+        places = pending.pop()
+        if len(places) <= most:
+            yield places
+            continue
+        one, other = thumbnails[random.choice(places, 2, replace=False)].astype(np.int32)
+        heights = np.einsum("nd,d->n", thumbnails[places], one - other)
+        pending += np.array_split(places[np.argsort(heights, kind="stable")], 2)
