@@ -288,8 +288,9 @@ def _drop_summaries(path: Path, columns: dict[str, list[str]], lines: "array[int
         return word in _TOTALS or (word in _SUMMARIES and (labels is None or word_label(labels[row]) is None))
 
     suspects = set(range(len(lines))[-1:])
-    for cells in columns.values():
-        if not _SUMMARY_CELLS.isdisjoint(cells):
+    for place, (name, cells) in enumerate(columns.items()):
+        may_name_it = place == 0 or meaning_of(name) in ("path", "label")
+        if may_name_it and not _SUMMARY_CELLS.isdisjoint(cells):
             suspects.update(row for row, cell in enumerate(cells) if cell in _SUMMARY_CELLS)
     dropped = set(filter(is_summary, suspects))
     if not dropped:

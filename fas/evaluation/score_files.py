@@ -18,7 +18,7 @@ from fas.tables import Table, read_table, write_table
 
 MOST_WITH_INTERVALS = 100_000
 
-_USED = (*FIELDS, "score", "group")
+_USED = (*FIELDS, "score", "group", "damage")
 _BOB_LIST = ("subject", "real_id", "path", "score")  # with no header; bob calls the first claimed_id
 _NO_SCORE = ("", "nan", "na", "n/a", "#n/a", "none", "null")
 
@@ -128,7 +128,7 @@ def _read(path: Path, bonafide_label: int | None, high: Polarity | None) -> tupl
     """The scores, and whether the file is bob's."""
     table = read_table(path, ("label", "score"), ("is_bonafide", "score"), _BOB_LIST, is_row=_is_bob_row)
     columns = {name: column for name, column in table.columns.items() if name not in ("label", "score")}
-    if "split" in columns:
+    if not {"", "train", "dev", "test"}.issuperset(table.column("split")):
         columns["split"] = table.translate("split", parse_split)
     from_bob = "label" not in table.columns or {"is_bonafide", "test_label"} <= set(columns)
     if not from_bob:

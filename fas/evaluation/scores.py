@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from fas.errors import FasError
-from fas.labels import name_key
+from fas.labels import one_spelling
 from fas.settings.source import Level
 
 # Rows are one recording when all of these agree: a print and a replay may both be named "1".
@@ -58,15 +58,16 @@ class Scores:
         if not any(self.column("video")):
             return np.arange(len(self.labels))
         columns = [self.columns[name] for name in RECORDING if any(self.columns.get(name, ()))]
-        names = zip(*columns, strict=True)
-        return numbered([name_key("\0".join(name)) if name[0] else row for row, name in enumerate(names)])
+        names = one_spelling(list(map("\0".join, zip(*columns, strict=True))))
+        videos = self.column("video")
+        return numbered(names if all(videos) else [name if videos[row] else row for row, name in enumerate(names)])
 
     def people(self) -> np.ndarray:
         """Each row's independent source, as a number. Rows that share a subject, a video or a group have one."""
         people = self.recordings()
         if any(self.column("subject")):
-            pairs = zip(self.column("subject"), people.tolist(), strict=True)
-            people = numbered([name_key(subject) or video for subject, video in pairs])
+            pairs = zip(one_spelling(self.column("subject")), people.tolist(), strict=True)
+            people = numbered([subject or video for subject, video in pairs])
         if any(self.column("group")):
             groups = numbered([group or row for row, group in enumerate(self.column("group"))])
             people = _joined(people, groups)
