@@ -13,7 +13,6 @@ from timing import wait
 from fas.data.manifest import read_manifest
 from fas.data.simulate import write_simulated_data
 from fas.memory import keep_freed_memory
-from fas.models.base import StyleLayout
 from fas.runs.scoring import default_workers
 from fas.settings.training import TrainSettings
 from fas.training.batches import Sampler
@@ -23,7 +22,7 @@ from fas.training.step import EAGER_STEPS, Step
 def waiting(folder: Path, device: torch.device) -> Iterator[Row]:
     sampler = Sampler(read_manifest(write_simulated_data(folder / "frames")), TrainSettings(batch_size=16))
     for name, steps in (("tiny", 20), ("base", 4)):
-        step = Step(ours(name, device), sampler.labels, StyleLayout(4, sampler.each), lr=1e-4)
+        step = Step(ours(name, device), sampler.layout, lr=1e-4)
         batches = sampler.batches(
             range(EAGER_STEPS + 1 + steps), (224, 224), default_workers(device), device.type == "cuda"
         )

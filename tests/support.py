@@ -8,6 +8,7 @@ import subprocess
 import sys
 from dataclasses import dataclass
 from fractions import Fraction
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -15,7 +16,8 @@ from PIL import Image
 
 TINY = {"backbone": "test_vit", "pretrained": False, "depth": 2, "image_size": 32}
 TINY_FLAGS = ["--backbone", "test_vit", "--no-pretrained", "--depth", "2", "--image-size", "32", "--device", "cpu"]
-QUICK = [*TINY_FLAGS, "--batch-size", "12", "--lr", "3e-3", "--precision", "fp32"]
+FORMAT_1 = Path(__file__).parent / "fixtures/format-1"
+QUICK = [*TINY_FLAGS, "--recipe", "paper", "--batch-size", "12", "--lr", "3e-3", "--precision", "fp32"]
 
 
 @dataclass
@@ -113,7 +115,7 @@ def awaken(model, size=0.03):
 
 
 def stored(run, name="model.safetensors"):
-    from fas.runs.checkpoint import read_tensors
+    from fas.runs.folder import read_tensors
 
     return read_tensors(run / name)
 

@@ -8,7 +8,8 @@ import pytest
 PACKAGE = Path(__file__).parents[1] / "fas"
 LAYERS = [
     {"errors"},
-    {"files", "labels", "memory", "progress", "settings", "threads"},
+    {"files", "labels", "memory", "progress", "threads"},
+    {"columns", "settings"},
     {"tables"},
     {"ops"},
     {"nn"},

@@ -1,9 +1,7 @@
 """A command is a function. Its flags come from its signature, and its help from its docstring."""
 
-import argparse
 import dataclasses
 import functools
-import inspect
 import logging
 import os
 from collections.abc import Callable
@@ -13,13 +11,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import tyro
 
-from fas.errors import FasError
-from fas.files import read_text
 from fas.memory import import_for_good, keep_freed_memory
-from fas.settings.fields import from_dict
+from fas.progress import show_notes
 from fas.settings.model import Kernels, Precision
 from fas.settings.source import SourceSettings
-from fas.settings.training import TrainSettings
+from fas.threads import cpu_count
 
 if TYPE_CHECKING:
     from fas.runs.detector import Detector
@@ -47,7 +43,6 @@ class Runtime:
 
 
 # Groups of flags that take no prefix.
-Training = Annotated[TrainSettings, tyro.conf.arg(name="")]
 Source = Annotated[SourceSettings, tyro.conf.arg(name="")]
 Running = Annotated[Runtime, tyro.conf.arg(name="")]
 
@@ -55,39 +50,38 @@ Running = Annotated[Runtime, tyro.conf.arg(name="")]
 def run(name: str, command: Callable[..., int | None], arguments: list[str]) -> int | None:
     @functools.wraps(command)
     def start(*values: Any, **options: Any) -> int | None:
-        _show_notes()
+        show_notes(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
         keep_freed_memory()
-        if name not in WITHOUT_MODEL:
+        if _needs_torch(name, values):
             import_for_good("fas.models")
+            _follow_cpu_quota()
+        if "settings" in options:
+            options["settings"] = _given(dataclasses.asdict(options["settings"]), arguments)
         return command(*values, **options)
 
-    signature = inspect.signature(command)
-    if "config" in signature.parameters and (settings := _configured(arguments)):  # as defaults, so flags override them
-        parameters = [p.replace(default=settings) if p.name == "settings" else p for p in signature.parameters.values()]
-        start.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
     return tyro.cli(start, args=arguments, prog=f"fas {name}")
 
 
-def _configured(arguments: list[str]) -> TrainSettings | None:
-    finder = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    finder.add_argument("--config", type=Path)
-    if not (path := finder.parse_known_args(arguments)[0].config):
-        return None
-    import yaml
-
-    text = read_text(path)
-    try:
-        return from_dict(TrainSettings, yaml.safe_load(text) or {})
-    except (yaml.YAMLError, FasError) as error:
-        raise FasError(f"{path}: {error}") from None
+def _needs_torch(name: str, values: tuple[Any, ...]) -> bool:
+    if name == "predict":
+        return values[0].is_dir() or values[0].suffix == ".safetensors"
+    return name not in WITHOUT_MODEL
 
 
-def _show_notes() -> None:
-    from fas.progress import console, log
+def _follow_cpu_quota() -> None:
+    import torch
 
-    class Notes(logging.Handler):
-        def emit(self, record: logging.LogRecord) -> None:
-            console.print(record.getMessage(), soft_wrap=True)  # above any progress bar
+    torch.set_num_threads(min(torch.get_num_threads(), cpu_count()))
 
-    log.handlers, log.propagate = [Notes()], False
-    log.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
+
+def _given(values: dict[str, Any], arguments: list[str], prefix: str = "") -> dict[str, Any]:
+    """Only the settings that a flag names. The others are for a recipe or a configuration file to fill."""
+    flags = {word.partition("=")[0].replace("_", "-") for word in arguments}
+    given = {}
+    for name, value in values.items():
+        flag = name.replace("_", "-")
+        if {f"--{prefix}{flag}", f"--{prefix}no-{flag}"} & flags:
+            given[name] = value
+        elif isinstance(value, dict) and any(word.startswith(f"--{prefix}{flag}.") for word in flags):
+            given[name] = _given(value, arguments, f"{prefix}{flag}.")
+    return given

@@ -1,16 +1,19 @@
 """fas demo and fas doctor."""
 
 from pathlib import Path
+from typing import Any
 
-from fas.cli.printing import print_metrics, print_table
+import fas
+from fas.cli.printing import print_table
+from fas.cli.training import print_target
 from fas.settings.model import Kernels
-from fas.settings.source import SourceSettings
-from fas.settings.training import TrainSettings
 
 SIMULATED = (
     "The demo's data is simulated from two photographs. It shows that the pipeline works. "
     "Its model protects nothing, and its figures say nothing about real attacks."
 )
+# The default recipe, on a backbone that is a small download. The simulated frames are ready crops.
+DEMO: dict[str, Any] = {"backbone": "vit_tiny_patch16_224", "view": "face", "target": "webcam"}
 
 
 def demo(out: Path = Path("fas-demo"), steps: int = 80, kernels: Kernels = "auto", weights: str | None = None) -> None:
@@ -22,34 +25,14 @@ def demo(out: Path = Path("fas-demo"), steps: int = 80, kernels: Kernels = "auto
         kernels: The backend of the fused operations.
         weights: A local file of ViT-Tiny's weights, instead of a download.
     """
-    from fas.data.dataset import open_dataset
-    from fas.data.manifest import read_manifest
-    from fas.data.prepare import prepare
     from fas.data.simulate import write_simulated_data
     from fas.report.page import write_report
     from fas.runs.processes import choose_device
-    from fas.settings.crop import CropSettings
-    from fas.training.loop import train
-    from fas.training.task import Task
 
     print(SIMULATED, flush=True)
-    crops = prepare(read_manifest(write_simulated_data(out / "frames")), out / "data", CropSettings(detector="none"))
-    settings = TrainSettings(
-        backbone="vit_tiny_patch16_224",
-        weights=weights,
-        steps=steps,
-        batch_size=18,
-        lr=5e-4,
-        target="webcam",
-        kernels=kernels,
-    )
-    checkpoint, scores = train(
-        settings, Task.from_manifest(open_dataset([crops], SourceSettings()), settings.target), out / "run"
-    )
-    assert scores is not None
-    print("\nOn the simulated camera that training never saw:")
-    print_metrics(scores, checkpoint.threshold)
-    print("A threshold carries over to a new camera far worse than the ranking (AUC) does. `fas calibrate` sets it.")
+    crops = fas.prepare(write_simulated_data(out / "frames"), out / "data", cropped=True)
+    run = fas.train(crops, out / "run", steps=steps, kernels=kernels, weights=weights, **DEMO)
+    print_target(run)
     write_report(out / "run", out / "report.html", choose_device("auto"), faces=True, weights=weights, notice=SIMULATED)
     print(f"\nThe report is {out / 'report.html'}\n{SIMULATED}")
 
@@ -58,7 +41,6 @@ def doctor() -> int:
     """Lists the kernel backends, and compares each one that can run with the float64 reference."""
     import torch
 
-    import fas
     from fas.models.precision import compute_dtype, has_int8
     from fas.ops import native
     from fas.ops.backends import obstacle, select

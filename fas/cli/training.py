@@ -2,13 +2,52 @@
 
 import dataclasses
 import os
+from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, cast
 
-from fas.cli.parsing import Running, Runtime, Source, Training
-from fas.cli.printing import print_metrics
-from fas.errors import FasError
+import tyro
+
+import fas
+from fas.cli.parsing import Runtime, Source
+from fas.cli.printing import print_evaluation
+from fas.settings.recipes import ADAPTING, resolve
 from fas.settings.source import SourceSettings
 from fas.settings.training import TrainSettings
+
+if TYPE_CHECKING:
+    from fas.runs.run import Run
+
+
+@dataclass(frozen=True)
+class AdaptSettings(Runtime):
+    """How to tune."""
+
+    steps: int = ADAPTING["steps"]
+    """Optimiser steps."""
+    lr: float = ADAPTING["lr"]
+    """Adam's learning rate."""
+    batch_size: int | None = None
+    """Images a step. With None, their number follows the data."""
+
+
+# Help shows the default recipe. A command's `settings` arrive as a mapping of only those that flags gave.
+Training = Annotated[TrainSettings, tyro.conf.arg(name="")]
+Adapting = Annotated[AdaptSettings, tyro.conf.arg(name="")]
+_SHOWN = resolve({})
+_SHOWN_FOR_ADAPTING = AdaptSettings()
+
+
+def _keywords(settings: object, reading: SourceSettings) -> dict[str, Any]:
+    return cast(dict[str, Any], settings) | dataclasses.asdict(reading)
+
+
+def print_target(run: "Run") -> None:
+    found = run.on_target()
+    if found and os.environ.get("RANK", "0") == "0":
+        unseen = ", which training never saw" if run.target_is_unseen else ""
+        print(f"On {run.checkpoint.settings.target or 'the test split'}{unseen}:")
+        print_evaluation(found)
 
 
 def train(
@@ -16,25 +55,17 @@ def train(
     /,
     out: Path,
     config: Path | None = None,
-    settings: Training = TrainSettings(),
+    settings: Training = _SHOWN,
     reading: Source = SourceSettings(),
 ) -> None:
-    """Trains a model. Repeat the command to resume it.
+    """Trains a model. Repeat the command to resume it. The defaults shown are those of the default recipe.
 
     Args:
         manifests: Prepared or raw. Rows without a domain take their manifest's name as one.
         out: The run folder.
         config: A YAML file of settings, such as a run's config.yaml. Flags override it.
     """
-    from fas.data.dataset import open_dataset
-    from fas.training import loop
-    from fas.training.task import Task
-
-    task = Task.from_manifest(open_dataset(manifests, reading), settings.target)
-    checkpoint, scores = loop.train(settings, task, out)
-    if scores and os.environ.get("RANK", "0") == "0":
-        print(f"On {settings.target or 'the test split'}, which training never saw:")
-        print_metrics(scores, checkpoint.threshold)
+    print_target(fas.train(manifests, out, config=config, **_keywords(settings, reading)))
 
 
 def protocol(
@@ -45,10 +76,12 @@ def protocol(
     seeds: int = 1,
     extra: tuple[str, ...] = (),
     config: Path | None = None,
-    settings: Training = TrainSettings(),
+    settings: Training = _SHOWN,
     reading: Source = SourceSettings(),
 ) -> None:
     """Trains and tests each fold and seed of a benchmark, and writes its tables. Repeat the command to resume it.
+
+    The papers' protocols take the paper recipe unless another is named.
 
     Args:
         name: mico, limited-source, few-shot, siw-m, wcs, leave-one-domain-out or leave-one-attack-out.
@@ -58,13 +91,10 @@ def protocol(
         extra: Domains to add to every fold's source, such as celeba-spoof.
         config: A YAML file of settings. Flags override it.
     """
-    from fas.data.dataset import open_dataset
-    from fas.errors import require_choice
-    from fas.protocols.experiment import run_protocol
-    from fas.protocols.folds import PROTOCOLS
-
-    require_choice("protocol", name, PROTOCOLS)
-    if results := run_protocol(name, open_dataset(manifests, reading), settings, out, seeds, extra):
+    results = fas.protocol(
+        name, manifests, out, seeds=seeds, extra=extra, config=config, **_keywords(settings, reading)
+    )
+    if os.environ.get("RANK", "0") == "0":
         print(results.markdown())
 
 
@@ -73,10 +103,7 @@ def adapt(
     manifest: Path,
     /,
     out: Path,
-    steps: int = 100,
-    lr: float = 1e-4,
-    batch_size: int = 16,
-    runtime: Running = Runtime(),
+    settings: Adapting = _SHOWN_FOR_ADAPTING,
     reading: Source = SourceSettings(),
 ) -> None:
     """Tunes a trained model on a few labelled samples of a new camera. The first run is left untouched.
@@ -85,42 +112,5 @@ def adapt(
         run: The run to start from.
         manifest: The samples, of both classes. All are trained on, except those of a dev or test split.
         out: The new run folder.
-        steps: Optimiser steps.
-        lr: Adam's learning rate.
-        batch_size: Images a step.
     """
-    from fas.data.dataset import open_dataset
-    from fas.progress import log
-    from fas.runs.checkpoint import Checkpoint
-    from fas.runs.seen import read_seen
-    from fas.training import loop
-    from fas.training.task import Task
-
-    start = Checkpoint.read(run)
-    if out.resolve().is_relative_to(run.resolve()):
-        raise FasError("--out must lie outside the run that is adapted")
-    if not start.weights:
-        raise FasError(f"{run} is a zero-shot model, with no weights to tune")
-    settings = dataclasses.replace(
-        start.settings,
-        steps=steps,
-        lr=lr,
-        batch_size=batch_size,
-        target=None,
-        validation_share=0,
-        validate_every=None,
-        accumulate=1,
-        kernels=runtime.kernels,
-        precision=runtime.precision,
-        device=runtime.device,
-        weights=runtime.weights or start.local_weights(),
-    )
-    task = dataclasses.replace(
-        Task.from_manifest(open_dataset([manifest], reading, start.crop), None),
-        start=start,
-        seen_at_start=read_seen(run),
-    )
-    checkpoint, scores = loop.train(settings, task, out)
-    if scores:
-        print_metrics(scores, checkpoint.threshold)
-    log.info("Set the new threshold with `fas calibrate`, on recordings that were not trained on")
+    print_target(fas.adapt(run, manifest, out, **_keywords(settings, reading)))

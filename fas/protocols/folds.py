@@ -146,6 +146,7 @@ def siw_m(data: Dataset) -> list[Fold]:
 class Protocol:
     folds: Callable[[Dataset], list[Fold]]
     level: Level = "video"
+    published: bool = True  # it is one of the papers' own
 
 
 PROTOCOLS = {
@@ -154,8 +155,8 @@ PROTOCOLS = {
     "few-shot": Protocol(few_shot),
     "siw-m": Protocol(siw_m),
     "wcs": Protocol(wcs, "frame"),
-    "leave-one-domain-out": Protocol(leave_one_domain_out),
-    "leave-one-attack-out": Protocol(leave_one_attack_out),
+    "leave-one-domain-out": Protocol(leave_one_domain_out, published=False),
+    "leave-one-attack-out": Protocol(leave_one_attack_out, published=False),
 }
 
 

@@ -12,11 +12,19 @@ import torch
 from torch import Tensor
 
 from fas.errors import FasError
-from fas.files import locked, replacing
+from fas.files import locked, replacing, require_replaceable
 from fas.models import build_model
 from fas.models.base import Model
-from fas.runs.folder import BACKBONE, MODEL, STATE, read_tensors, write_tensors
-from fas.runs.folder import TARGET_SCORES, VALIDATION_SCORES, read_log  # noqa: F401  (until its callers have moved)
+from fas.runs.folder import (  # noqa: F401  (until its callers have moved)
+    BACKBONE,
+    MODEL,
+    STATE,
+    TARGET_SCORES,
+    VALIDATION_SCORES,
+    read_log,
+    read_tensors,
+    write_tensors,
+)
 from fas.settings.crop import CropSettings
 from fas.settings.fields import from_dict
 from fas.settings.recipes import from_format_1
@@ -24,6 +32,7 @@ from fas.settings.training import TrainSettings
 
 SEEN_PREFIX = "seen/"  # no parameter's name holds a slash
 CALIBRATED = "calibrated"  # begins the source of a threshold that a user set
+_NO_LONGER = ", and no longer the one calibrated for "
 
 
 def set_weights(model: Model, weights: dict[str, Tensor]) -> None:
@@ -52,14 +61,21 @@ class Checkpoint:
     def calibrated(self) -> bool:
         return self.threshold_source.startswith(CALIBRATED)
 
-    def write(self, path: Path) -> None:
-        path = path / MODEL if path.is_dir() else path
+    @property
+    def lost_calibration(self) -> str:
+        """Names the earlier weights that had a calibration, if these have had none since."""
+        return self.threshold_source.partition(_NO_LONGER)[2]
+
+    def without_calibration_of(self, earlier: str) -> "Checkpoint":
+        return dataclasses.replace(self, threshold_source=f"{self.threshold_source}{_NO_LONGER}{earlier}")
+
+    def write(self, path: Path, kind: str | None = None) -> None:
         facts = {name: getattr(self, name) for name in _FACTS}
         facts["settings"] = dataclasses.asdict(self.settings)
         facts["crop"] = dataclasses.asdict(self.crop)
         facts["backbone"] = self.settings.backbone_name
         seen = {SEEN_PREFIX + name: torch.tensor(values) for name, values in self.seen.items()}
-        write_tensors(path, self.weights | seen, facts)
+        write_tensors(path, self.weights | seen, facts, kind)
 
     @classmethod
     def read(cls, run: str | os.PathLike[str]) -> "Checkpoint":
@@ -127,14 +143,21 @@ def _from_format_1(facts: dict[str, Any]) -> dict[str, Any]:
     chosen_by = {"validation EER": "validation loss", "default": "last step"}.get(facts["threshold_source"], "")
     return facts | {
         "settings": from_format_1(facts["settings"]),
-        "crop": facts["crop"] | ({"context": 0.0} if hasattr(CropSettings, "context") else {}),
+        "crop": facts["crop"] | {"context": 0.0},
         "chosen_by": chosen_by,
         "adapted": False,
     }
 
 
-def save_threshold(checkpoint: Checkpoint, threshold: float, source: str) -> None:
-    """Makes it the threshold of the file that `checkpoint` was read from. `source` says what it was set for."""
+def save_threshold(
+    checkpoint: Checkpoint, threshold: float, source: str, seen: dict[str, np.ndarray] | None = None
+) -> None:
+    """Makes it the threshold of the file that `checkpoint` was read from.
+
+    Args:
+        source: what it was set for.
+        seen: with the samples that chose it.
+    """
     assert checkpoint.path
     with locked(checkpoint.path.parent):
         current = Checkpoint.read(checkpoint.path)
@@ -143,7 +166,8 @@ def save_threshold(checkpoint: Checkpoint, threshold: float, source: str) -> Non
                 f"{checkpoint.path} was trained on or calibrated meanwhile, so nothing was saved. Calibrate it again"
             )
         source = source if source.startswith(CALIBRATED) else f"{CALIBRATED}: {source}"
-        dataclasses.replace(current, threshold=threshold, threshold_source=source).write(checkpoint.path)
+        seen = current.seen if seen is None else seen
+        dataclasses.replace(current, threshold=threshold, threshold_source=source, seen=seen).write(checkpoint.path)
 
 
 def _contents(checkpoint: Checkpoint) -> tuple[object, ...]:
@@ -153,8 +177,12 @@ def _contents(checkpoint: Checkpoint) -> tuple[object, ...]:
 
 def pack(checkpoint: Checkpoint, folder: Path, backbone: Path | None) -> None:
     """Writes a run that needs no network: the model file, with the backbone's weights beside it."""
+    assert checkpoint.path
+    sources = {MODEL: checkpoint.path, BACKBONE: backbone}
     with locked(folder):
-        if backbone:
-            with replacing(folder / BACKBONE) as partial:
-                shutil.copyfile(backbone, partial)
-        checkpoint.write(folder / MODEL)
+        for name in sources:
+            require_replaceable(folder / name, "packed run")
+        for name, source in sources.items():
+            if source:
+                with replacing(folder / name, "packed run") as partial:
+                    shutil.copyfile(source, partial)

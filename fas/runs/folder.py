@@ -8,7 +8,7 @@ import safetensors.torch
 from torch import Tensor
 
 from fas.errors import FasError
-from fas.files import read_text, write_file
+from fas.files import PART, read_text, write_file
 
 FORMAT = 2
 MODEL = "model.safetensors"  # the chosen trainable weights
@@ -20,11 +20,15 @@ VALIDATION_SCORES = "scores-validation.csv"
 TARGET_SCORES = "scores-target.csv"
 
 
-def write_tensors(path: Path, tensors: dict[str, Tensor], facts: dict[str, Any]) -> None:
-    """Each fact is a JSON value in the file's metadata."""
+def write_tensors(path: Path, tensors: dict[str, Tensor], facts: dict[str, Any], kind: str | None = None) -> None:
+    """Each fact is a JSON value in the file's metadata.
+
+    Args:
+        kind: as for `write_file`. With None, the caller has read what it replaces, or has found nothing there.
+    """
     metadata = {name: json.dumps(value) for name, value in {"format": FORMAT, **facts}.items()}
     dense = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
-    write_file(path, safetensors.torch.save(dense, metadata))
+    write_file(path, safetensors.torch.save(dense, metadata), kind or PART, force=kind is None)
 
 
 def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:

@@ -1,8 +1,6 @@
-"""The processes that train together under torchrun, their devices, and the signals that stop them."""
+"""The processes that work together under torchrun, and their devices."""
 
 import os
-import signal
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -18,8 +16,10 @@ Value = TypeVar("Value")
 
 def choose_device(name: str) -> torch.device:
     """Under torchrun, each process takes the GPU of its local rank."""
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
     try:
-        device = torch.device(name if name != "auto" else "cuda" if torch.cuda.is_available() else "cpu")
+        device = torch.device(name)
     except RuntimeError:
         raise FasError(f"--device must be auto, cpu, cuda or cuda:N, not {name!r}") from None
     if device.type == "cpu":
@@ -31,14 +31,14 @@ def choose_device(name: str) -> torch.device:
 
 
 @dataclass(frozen=True)
-class Team:
-    """With one process, every exchange is a no-op."""
+class Ranks:
+    """This process among those that torchrun started. With one process, every exchange is a no-op."""
 
     rank: int = 0
     size: int = 1
 
     @property
-    def leads(self) -> bool:
+    def is_first(self) -> bool:
         return self.rank == 0
 
     def gather(self, value: Value) -> list[Value]:
@@ -51,39 +51,17 @@ class Team:
 
 
 @contextmanager
-def joining_team(device: torch.device) -> Iterator[Team]:
+def joining_ranks(device: torch.device) -> Iterator[Ranks]:
     if device.type == "cuda":
         torch.cuda.set_device(device)
     starts = int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized()
     if starts:
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
     try:
-        yield Team(dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else Team()
+        yield Ranks(dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else Ranks()
     finally:
         if starts:
             dist.destroy_process_group()
 
 
-class Interrupted(KeyboardInterrupt):
-    def __init__(self, number: int, message: str) -> None:
-        super().__init__(message)
-        self.number = number
-
-
-@contextmanager
-def deferring_signals() -> Iterator[list[int]]:
-    """Collects Ctrl-C and SIGTERM, for the loop to act on between steps. A third one stops it at once."""
-    received: list[int] = []
-
-    def note(number: int, _: Any) -> None:
-        received.append(number)
-        if len(received) > 2:  # under torchrun, one Ctrl-C arrives twice
-            raise KeyboardInterrupt
-
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    before = {number: signal.signal(number, note) for number in numbers}
-    try:
-        yield received
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
+Team = Ranks

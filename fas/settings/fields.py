@@ -7,6 +7,7 @@ import types
 import typing
 from collections.abc import Mapping
 from dataclasses import field
+from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from fas.errors import FasError, require_choice
@@ -54,6 +55,8 @@ def _as_type(hint: Any, value: Any, name: str) -> Any:
             return float(value)
     if hint is str and (type(value) is int or isinstance(value, os.PathLike)):
         return str(value)
+    if hint is Path and isinstance(value, str | os.PathLike):
+        return Path(value)
     if not isinstance(value, hint) or (hint is int and isinstance(value, bool)):
         raise FasError(f"{name} must be of type {hint.__name__}, not {value!r}")
     return value

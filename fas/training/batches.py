@@ -11,15 +11,28 @@ from fas.data.samples import Sample
 from fas.data.splits import cells
 from fas.errors import FasError
 from fas.labels import BONAFIDE
+from fas.models.base import StyleLayout
 from fas.runs.inputs import load_images
-from fas.settings.model import METHODS
+from fas.settings.methods import default_batch_size
 from fas.settings.training import TrainSettings
 from fas.threads import prefetched
+from fas.training.views import random_views
 
 
-class Batch(NamedTuple):
+class StoredBatch(NamedTuple):
     images: Tensor  # [passes, B, H, W, 3] bytes
     views: Tensor  # [passes, B, 2, 3]: the affine map of each image's random crop and flip
+
+
+class BatchLayout(NamedTuple):
+    """What is the same in every pass."""
+
+    labels: Tensor
+    domains: Tensor  # indices, in the order of the domains' names
+    style: StyleLayout
+
+    def to(self, device: torch.device) -> "BatchLayout":
+        return BatchLayout(self.labels.to(device), self.domains.to(device), self.style)
 
 
 class Sampler:
@@ -30,16 +43,23 @@ class Sampler:
     """
 
     def __init__(self, samples: Sequence[Sample], settings: TrainSettings, rank: int = 0, ranks: int = 1) -> None:
-        self.cells, self.settings, self.rank, self.ranks = cells(samples), settings, rank, ranks
-        self.asked = settings.batch_size or METHODS[settings.method].batch_size
+        self.cells = cells(samples)
+        self.settings = settings
+        self.rank = rank
+        self.ranks = ranks
+        self.asked = settings.batch_size or default_batch_size(settings.method)
         least = len(self.cells) * settings.accumulate
         self.each = self.asked // least
         if not self.each:
             raise FasError(f"--batch-size must be at least {least}, for a sample of each domain and class in each pass")
         self.size = self.each * least
-        self.labels = torch.tensor([label for _, label in self.cells]).repeat_interleave(self.each)
-        self.bonafide_domains = sum(label == BONAFIDE for _, label in self.cells)
-        self._orders: dict[int, tuple[int, np.ndarray]] = {}
+        self.domains = sorted({domain for domain, _ in self.cells})
+        self.layout = BatchLayout(
+            labels=torch.tensor([label for _, label in self.cells]).repeat_interleave(self.each),
+            domains=torch.tensor([self.domains.index(name) for name, _ in self.cells]).repeat_interleave(self.each),
+            style=StyleLayout(sum(label == BONAFIDE for _, label in self.cells), self.each),
+        )
+        self._orders: dict[int, tuple[int, np.ndarray]] = {}  # each cell's latest round, and its order
 
     def samples(self, step: int) -> list[Sample]:
         passes = self.settings.accumulate
@@ -53,22 +73,23 @@ class Sampler:
 
     def _draw(self, cell: int, size: int, position: int) -> int:
         turn, place = divmod(position, size)
-        if self._orders.get(cell, (None,))[0] != turn:
-            self._orders[cell] = (turn, np.random.default_rng([self.settings.seed, 1, cell, turn]).permutation(size))
+        if cell not in self._orders or self._orders[cell][0] != turn:
+            generator = np.random.default_rng([self.settings.seed, 1, cell, turn])
+            self._orders[cell] = (turn, generator.permutation(size))
         return int(self._orders[cell][1][place])
 
-    def views(self, step: int) -> Tensor:
+    def views(self, step: int, samples: Sequence[Sample]) -> Tensor:
         generator = np.random.default_rng([self.settings.seed, 2, step, self.rank])
-        scales = generator.uniform(self.settings.min_crop, 1, (self.size, 2))
-        views = np.zeros((self.size, 2, 3), np.float32)
-        views[:, :, 2] = generator.uniform(-1, 1, (self.size, 2)) * (1 - scales)
-        views[:, 0, 0] = scales[:, 0] * (generator.choice([-1, 1], self.size) if self.settings.flip else 1)
-        views[:, 1, 1] = scales[:, 1]
-        return torch.from_numpy(views).unflatten(0, (self.settings.accumulate, -1))
+        return torch.from_numpy(random_views(samples, self.settings, generator))
 
-    def batches(self, steps: range, size: tuple[int, int], workers: int, pin: bool) -> Iterator[Batch]:
-        def load(job: tuple[list[Sample], Tensor]) -> Batch:
-            images = load_images(job[0], size, pin).unflatten(0, (self.settings.accumulate, -1))
-            return Batch(images, job[1].pin_memory() if pin else job[1])
+    def batches(self, steps: range, size: tuple[int, int], workers: int, pin: bool) -> Iterator[StoredBatch]:
+        def load(job: tuple[int, list[Sample]]) -> StoredBatch:
+            step, samples = job
+            images = load_images(samples, size, self.settings.view, pin)
+            views = self.views(step, samples)
+            if pin:
+                views = views.pin_memory()
+            passes = (self.settings.accumulate, -1)
+            return StoredBatch(images.unflatten(0, passes), views.unflatten(0, passes))
 
-        return prefetched(load, ((self.samples(step), self.views(step)) for step in steps), workers)
+        return prefetched(load, ((step, self.samples(step)) for step in steps), workers)

@@ -4,7 +4,8 @@ import dataclasses
 import hashlib
 import math
 import time
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -17,250 +18,347 @@ from fas.data.dataset import Dataset
 from fas.data.samples import by_class
 from fas.data.splits import split_source
 from fas.errors import FasError
-from fas.evaluation.metrics import eer_threshold, measure
-from fas.evaluation.scores import Scores, read_scores, write_scores
-from fas.files import locked
+from fas.evaluation import Scores, eer_threshold, measure, read_scores
+from fas.files import locked, require_replaceable
 from fas.labels import ATTACK, NAMES
-from fas.models import build_model
-from fas.models.base import StyleLayout
-from fas.models.weights import pinned
+from fas.models import build_model, pin
 from fas.ops.backends import select
 from fas.progress import log, progress_bar
-from fas.runs.checkpoint import MODEL, TARGET_SCORES, VALIDATION_SCORES, Checkpoint, set_weights
-from fas.runs.processes import Interrupted, Team, choose_device, deferring_signals, joining_team
-from fas.runs.scoring import as_scores, default_workers, probabilities, sample_margins, score
-from fas.runs.seen import write_seen
+from fas.runs.checkpoint import Checkpoint, set_weights
+from fas.runs.folder import TARGET_SCORES, VALIDATION_SCORES
+from fas.runs.processes import Ranks, choose_device, joining_ranks
+from fas.runs.run import Run
+from fas.runs.scoring import as_scores, at_level, default_workers, score
 from fas.settings.training import TrainSettings
 from fas.training.batches import Sampler
-from fas.training.record import Progress, Recorder, read_state, recipe, require_same
+from fas.training.parts import Parts
+from fas.training.plan import planned
+from fas.training.record import Progress, Recorder, State, fixed_settings, read_state, require_same
+from fas.training.signals import Interrupted, deferring_signals
 from fas.training.step import Step
-from fas.training.task import Task, check_overlap, data_fingerprint
+from fas.training.task import Task, data_fingerprint
 
 SAVE_SECONDS = 60
 GPU_STEPS_UNREAD = 10  # the host reads a GPU's losses only so often
 
+Weights = dict[str, Tensor]
 
-def train(settings: TrainSettings, task: Task, folder: Path) -> tuple[Checkpoint, Scores | None]:
-    """Returns the chosen checkpoint, and its scores on the target."""
+
+def train(settings: TrainSettings, task: Task, folder: Path, functions: Mapping[str, Any] | None = None) -> Run:
+    """`functions` replace the optimiser, the schedule or the augmentation, by the name of that setting."""
     device = choose_device(settings.device)
-    # A link is not followed: timm goes by the suffix, which the files behind the hub's cache lack.
-    weights = settings.weights and str(Path(settings.weights).absolute())
-    settings = replace(settings, backbone=pinned(settings), weights=weights)
     if settings.precision == "int8":
         raise FasError("precision 'int8' is for inference. Train with another, and pass it to evaluate or predict")
-    with joining_team(device) as team, ExitStack() as stack:
-        if team.leads:
+    parts = Parts.of(settings, functions or {})
+    if settings.weights:  # A link is not followed: timm goes by the suffix, which the hub's cached files lack.
+        settings = replace(settings, weights=str(Path(settings.weights).absolute()))
+    with joining_ranks(device) as ranks, ExitStack() as stack:
+        if ranks.is_first:
             stack.enter_context(locked(folder))
-        return Trainer(settings, task, folder, device, team).run()
+        stack.enter_context(torch.random.fork_rng([device] if device.type == "cuda" else []))
+        stack.enter_context(torch.enable_grad())
+        return Trainer(settings, parts, task, folder, device, ranks).run()
 
 
 class Trainer:
-    def __init__(self, settings: TrainSettings, task: Task, folder: Path, device: torch.device, team: Team) -> None:
-        self.settings, self.task, self.folder, self.team = settings, task, folder, team
-        training, self.validation = split_source(task.source.samples, settings.validation_share, settings.seed)
-        self.training = [*training, *task.shots]
-        for label, name in enumerate(NAMES):
-            if not any(sample.label == label for sample in self.training):
-                raise FasError(f"there is no {name} sample to train on")
-        check_overlap(self.training, self.validation, task.target.samples if task.target else [])
-        self.sampler = Sampler(self.training, settings, team.rank, team.size)
-        self.layout = StyleLayout(self.sampler.bonafide_domains, self.sampler.each)
+    def __init__(
+        self, settings: TrainSettings, parts: Parts, task: Task, folder: Path, device: torch.device, ranks: Ranks
+    ) -> None:
+        self.task = task
+        self.folder = folder
+        self.ranks = ranks
+        # The first rank's disk is the one that counts: other machines need not see the folder.
+        stored = ranks.gather(read_state(folder) if ranks.is_first else None)[0]
+        self.progress = stored.progress if stored else Progress({})
+        self.format_1 = self.progress.began_in_format == 1
+        self._split(settings)
+        self.settings = self._completed(settings)
+        self.steps = self.settings.steps or 0
+        self.sampler = Sampler(self.training, self.settings, ranks.rank, ranks.size)
 
-        identity = recipe(settings) | {
-            "crop": dataclasses.asdict(task.source.crop),
-            "data set": data_fingerprint(self.training, self.validation),
-            "watched target": task.watch and task.target and data_fingerprint(task.target.samples),
-            "number of processes": team.size,
-            "starting point": task.start
-            and hashlib.sha256(b"".join(t.numpy().tobytes() for t in task.start.weights.values())).hexdigest()[:16],
-        }
-        # The leader's disk is the one that counts: other machines need not see the folder.
-        stored = team.gather(read_state(folder, identity) if team.leads else None)[0]
-        self.recorder = Recorder(folder, settings) if team.leads else None
+        identity = self._identity()
+        require_same(folder, self.progress.identity, identity)  # before the backbone is loaded, which takes a while
+        if self.steps < self.progress.step:
+            raise FasError(f"{folder} is at step {self.progress.step}, past --steps. Choose another --out")
+        self.recorder = Recorder(folder, self.settings) if ranks.is_first else None
+
         torch.manual_seed(settings.seed)
-        self.model = build_model(settings, settings.kernels, settings.precision, device)
+        self.model = build_model(self.settings, settings.kernels, settings.precision, device)
         self.model.encoder.checkpointing = settings.checkpointing
         self.backend = select(settings.kernels, device, self.model.encoder.dtype)
         identity["backbone's fingerprint"] = self.model.fingerprint
+        require_same(folder, self.progress.identity, identity)
+        self.progress.identity = identity
         if task.start:
             task.start.load_into(self.model)
-        trainable = bool(self.model.trainable())
-        self.step = (
-            Step(self.model, self.sampler.labels, self.layout, settings.lr, team.size > 1) if trainable else None
-        )
-        self.progress, self.best = Progress(identity), dict[str, Tensor]()
+
+        self.step = None
+        if self.model.trainable():
+            self.step = Step(self.model, self.sampler.layout, settings.lr, parts, distributed=ranks.size > 1)
+        self.average = self._copy_of_weights(device) if settings.average else {}
+        self.best: Weights = {}
         self.best_scores: dict[str, Scores] = {}  # by file, if this process took them
         if stored:
-            self.progress, groups = stored
-            require_same(folder, self.progress.identity, identity)
-            if settings.steps < self.progress.step:
-                raise FasError(f"{folder} is at step {self.progress.step}, past --steps. Choose another --out")
-            set_weights(self.model, groups["weights"])
-            self.best = groups["best"]
-            if self.step:
-                self.step.restore(groups["adam"], self.progress.scaler)
+            self._restore(stored)
 
-    def run(self) -> tuple[Checkpoint, Scores | None]:
+    def _split(self, settings: TrainSettings) -> None:
+        source = self.task.source.samples
+        training, self.validation = split_source(source, settings.validation_share, settings.seed, self.format_1)
+        self.training = [*training, *self.task.shots]
+        for label, name in enumerate(NAMES):
+            if not any(sample.label == label for sample in self.training):
+                raise FasError(f"there is no {name} sample to train on")
+        self.target_is_unseen = self.task.check_overlap(self.training, self.validation, self.format_1)
+        self.validation_chooses = bool(self.validation) and settings.selection == "validation"
+        self.seen = self.task.remember(self.training, self.validation if self.validation_chooses else [])
+
+    def _completed(self, given: TrainSettings) -> TrainSettings:
+        settings = planned(given, self.training, self.task.source.crop)
+        if given.steps is None:  # so that the first command can be repeated after a longer one
+            settings = replace(settings, steps=max(settings.steps or 0, self.progress.step))
+        pinned = pin(settings, self.task.source.crop.size)
+        if self.format_1 or self.task.start:  # which ran at the backbone's own size
+            return replace(pinned, image_size=settings.image_size)
+        return pinned
+
+    def _identity(self) -> dict[str, Any]:
+        task = self.task
+        identity = fixed_settings(self.settings)
+        identity["crop"] = dataclasses.asdict(task.source.crop)
+        identity["data set"] = data_fingerprint(self.training, self.validation, format_1=self.format_1)
+        identity["watched target"] = None
+        if task.watch and task.target:
+            identity["watched target"] = data_fingerprint(task.target.samples, format_1=self.format_1)
+        identity["number of processes"] = self.ranks.size
+        identity["starting point"] = None
+        if task.start:
+            content = b"".join(tensor.numpy().tobytes() for tensor in task.start.weights.values())
+            identity["starting point"] = hashlib.sha256(content).hexdigest()[:16]
+        return identity
+
+    def _restore(self, stored: State) -> None:
+        set_weights(self.model, stored.tensors["weights"])
+        self.best = stored.tensors["best"]
+        for name, tensor in self.average.items():
+            tensor.copy_(stored.tensors["average"][name])
+        if self.step:
+            self.step.restore(stored.tensors["adam"], self.progress.optimizer, self.progress.scaler)
+
+    def _copy_of_weights(self, device: torch.device | str) -> Weights:
+        return {name: weight.detach().to(device, copy=True) for name, weight in self.model.trainable().items()}
+
+    def run(self) -> Run:
         self._announce()
         with deferring_signals() as signals:
-            finished = self.step is None or self.progress.step == self.settings.steps
+            finished = self.step is None or self.progress.step == self.steps
             if finished and self.progress.best_step is None:  # such as a zero-shot model, which only needs a threshold
                 self._validate()
             self._save()
             if self.recorder:
                 self.recorder.begin(self.progress.step)
-                write_seen(self.folder, self.training, self.task.seen_at_start)
             if self.step and not finished:
                 self._take_steps(self.step, signals)
-        if stop := max(self.team.gather(max(signals, default=0))):  # during the last validation
-            raise self._stopped(stop)
+        late_signal = max(self.ranks.gather(max(signals, default=0)))  # during the last validation
+        if late_signal:
+            raise self._stopped(late_signal)
         return self._finish()
 
     def _stopped(self, number: int) -> Interrupted:
         return Interrupted(number, f"Stopped at step {self.progress.step} and saved. Repeat the command to go on")
 
     def _announce(self) -> None:
-        settings, model, progress = self.settings, self.model, self.progress
+        settings, model, sampler = self.settings, self.model, self.sampler
         count = sum(parameter.numel() for parameter in model.trainable().values())
         precision = str(model.encoder.dtype).removeprefix("torch.")
         log.info(
-            f"{settings.method} on {settings.backbone}: {count:,} trainable weights, "
+            f"Recipe {settings.recipe}, {settings.method} on {settings.backbone}: {count:,} trainable weights, "
             f"{self.backend} kernels, {precision}, {model.device}"
         )
-        log.info(f"Training on {by_class(self.training)} frames of {', '.join(self._domains())}")
+        log.info(
+            f"Training on {by_class(self.training)} frames of {', '.join(sampler.domains)}, "
+            f"for {self.steps:,} steps of {sampler.size}"
+        )
         if self.validation:
-            log.info(f"Validating on {by_class(self.validation)} frames")
-            if any(not (s.subject or s.video or s.split == "dev") for s in self.validation):
-                log.warning("Images were held out one by one. If they are frames of videos, add a video column")
-        else:
+            choosing = "" if self.validation_chooses else ", which choose nothing without --selection validation"
+            log.info(f"Validating on {by_class(self.validation)} frames{choosing}")
+        elif settings.selection == "validation":
             log.info("No validation set covers both classes, so the last checkpoint is kept, with a threshold of 0.5")
-        if self.sampler.size != self.sampler.asked:
-            log.info(f"The batch is {self.sampler.size}, not {self.sampler.asked}, to balance domains and classes")
+        if sampler.size != sampler.asked:
+            log.info(f"The batch is {sampler.size}, not {sampler.asked}, to balance domains and classes")
         for name in settings.ignored():
             log.warning(f"{name} has no effect with these other settings")
-        for note in model.notes(self.layout):
+        for note in model.notes(sampler.layout.style):
             log.info(note)
-        if progress.step:
-            log.info(
-                f"Resuming at step {progress.step}"
-                if progress.step < settings.steps
-                else f"The run is already at step {progress.step}"
-            )
-
-    def _domains(self) -> list[str]:
-        return sorted({sample.domain for sample in self.training})
+        if self.progress.step == self.steps:
+            log.info(f"The run is already at step {self.steps}")
+        elif self.progress.step:
+            log.info(f"Resuming at step {self.progress.step}")
 
     def _take_steps(self, step: Step, signals: list[int]) -> None:
         settings, progress, device = self.settings, self.progress, self.model.device
-        tenth, on_gpu = max(1, settings.steps // 10), device.type == "cuda"
+        tenth = max(1, self.steps // 10)
+        on_gpu = device.type == "cuda"
         workers = default_workers(device) if settings.workers is None else settings.workers
-        batches = self.sampler.batches(
-            range(progress.step, settings.steps), self.model.encoder.image_size, workers, on_gpu
-        )
-        unread, saved = [], time.monotonic()
-        with progress_bar("Training", settings.steps, "steps", progress.step) as advance:
-            for batch in batches:
-                torch.manual_seed(
-                    int(np.random.SeedSequence([settings.seed, 3, progress.step, self.team.rank]).generate_state(1)[0])
-                )
+        remaining = range(progress.step, self.steps)
+        unread: list[Tensor] = []
+        saved_at = time.monotonic()
+        with progress_bar("Training", self.steps, "steps", progress.step) as advance:
+            for batch in self.sampler.batches(remaining, self.model.encoder.image_size, workers, on_gpu):
+                seed = np.random.SeedSequence([settings.seed, 3, progress.step, self.ranks.rank])
+                torch.manual_seed(int(seed.generate_state(1)[0]))
+                step.follow_schedule(progress.step, self.steps)
                 unread.append(step(batch))
+                self._update_average()
                 progress.step += 1
-                validates = progress.step % (settings.validate_every or tenth) == 0 or progress.step == settings.steps
-                if on_gpu and not validates and progress.step % GPU_STEPS_UNREAD and progress.step % tenth:
+                validates = progress.step % (settings.validate_every or tenth) == 0 or progress.step == self.steps
+                milestone = validates or progress.step % tenth == 0
+                if on_gpu and not milestone and progress.step % GPU_STEPS_UNREAD:
                     continue
-                lines, stop, overdue = self._exchange(
-                    unread, max(signals, default=0), time.monotonic() - saved > SAVE_SECONDS
-                )
+                overdue = time.monotonic() - saved_at > SAVE_SECONDS
+                reports = self.ranks.gather((torch.stack(unread).tolist(), max(signals, default=0), overdue))
+                losses, stop_signals, overdues = zip(*reports, strict=True)
+                lines = self._log_lines(step.terms, np.mean(losses, 0))
                 if validates:
                     lines[-1] |= self._validate()
                     log.info("  ".join(f"{name} {value:.4g}" for name, value in lines[-1].items() if value is not None))
                 if self.recorder:
                     self.recorder.log(lines)
-                if validates or stop or overdue or progress.step % tenth == 0:
+                if milestone or any(stop_signals) or any(overdues):
                     self._save()
-                    saved = time.monotonic()
-                if stop:
-                    raise self._stopped(stop)
+                    saved_at = time.monotonic()
+                if any(stop_signals):
+                    raise self._stopped(max(stop_signals))
                 advance(len(lines), f"loss {lines[-1]['loss']:.3f}")
                 unread = []
 
-    def _exchange(self, unread: list[Tensor], stop: int, overdue: bool) -> tuple[list[dict[str, Any]], int, bool]:
-        """The log's lines for the latest steps, and what any of the team wants: to stop, and to save."""
-        losses, stops, dues = zip(*self.team.gather((torch.stack(unread).tolist(), stop, overdue)), strict=True)
+    @torch.no_grad()
+    def _update_average(self) -> None:
+        """Its memory grows with the run, so it needs no end to be known, and a run can be extended."""
+        share = 1 / (1 + self.settings.average * self.progress.step)
+        weights = self.model.trainable() if self.average else {}
+        for name, weight in weights.items():
+            self.average[name].lerp_(weight, share)
+
+    def _log_lines(self, terms: list[str], losses: np.ndarray) -> list[dict[str, Any]]:
+        """For the latest steps, each of which is a row of `losses`."""
         lines = []
-        for step, (entropy, auxiliary) in enumerate(np.mean(losses, 0).tolist(), self.progress.step - len(unread) + 1):
-            if not math.isfinite(entropy + auxiliary):
+        for step, values in enumerate(losses.tolist(), self.progress.step - len(losses) + 1):
+            if not math.isfinite(sum(values)):
                 raise FasError(
                     f"the loss is not finite at step {step}. "
                     "The last good checkpoint is kept. Try a lower --lr, with a new --out"
                 )
-            lines.append({"step": step, "loss": entropy + auxiliary, "cross_entropy": entropy, "auxiliary": auxiliary})
-        return lines, max(stops), any(dues)
+            lines.append({"step": step, "loss": sum(values), **dict(zip(terms, values, strict=True))})
+        return lines
+
+    @contextmanager
+    def _averaged(self) -> Iterator[None]:
+        """Meanwhile the model has the weights that a checkpoint would."""
+        if not self.average:
+            yield
+            return
+        latest = self._copy_of_weights(self.model.device)
+        set_weights(self.model, self.average)
+        try:
+            yield
+        finally:
+            set_weights(self.model, latest)
+
+    def _score(self, data: Dataset) -> Scores:
+        return score(self.model, data, self.settings.view, self.settings.decision, self.ranks)
 
     def _validate(self) -> dict[str, float | None]:
-        """Keeps the weights if they are the best so far. Each class counts for half of the loss."""
-        progress, loss, threshold, found, scores = self.progress, None, None, {}, {}
-        if self.validation:
-            margins = sample_margins(self.model, self.validation, self.team)
-            held = scores[VALIDATION_SCORES] = as_scores(self.validation, probabilities(margins))
-            attack = held.labels == ATTACK
-            loss = float(np.logaddexp(0, -margins[attack]).mean() + np.logaddexp(0, margins[~attack]).mean()) / 2
-            threshold, found = eer_threshold(held), {"validation_loss": loss, "validation_eer": measure(held).eer}
-        if self.task.watch and self.task.target:
-            scores[TARGET_SCORES] = score(self.model, self.task.target, self.team)
-            watched = measure(scores[TARGET_SCORES].at(self.task.watch))
-            found |= {"target_eer": watched.eer, "target_auc": watched.auc}
-        if loss is None or progress.best_loss is None or loss < progress.best_loss:
-            self.best = {name: p.detach().to("cpu", copy=True) for name, p in self.model.trainable().items()}
-            self.best_scores, progress.best_step, progress.best_loss = scores, progress.step, loss
-            progress.threshold = 0.5 if threshold is None else threshold
-        return found
+        """Keeps the weights if they are the best so far. Returns figures for the log."""
+        progress = self.progress
+        figures: dict[str, float | None] = {}
+        scores: dict[str, Scores] = {}
+        with self._averaged():
+            if self.validation:
+                held = scores[VALIDATION_SCORES] = self._score(Dataset(self.validation, self.task.source.crop))
+                figures = {"validation_loss": _balanced_loss(held), "validation_eer": measure(held).eer}
+            if self.task.watch and self.task.target:
+                scores[TARGET_SCORES] = self._score(self.task.target)
+                watched = measure(at_level(scores[TARGET_SCORES], self.task.watch, self.settings.decision))
+                figures |= {"target_eer": watched.eer, "target_auc": watched.auc}
+                if watched.eer is not None and watched.auc is not None:
+                    progress.watched.append([watched.eer, watched.auc])
+            loss = figures["validation_loss"] if self.validation_chooses else None
+            if loss is None or progress.best_loss is None or loss < progress.best_loss:
+                self.best = self._copy_of_weights("cpu")
+                self.best_scores = scores
+                progress.best_step = progress.step
+                progress.best_loss = loss
+                threshold = eer_threshold(held) if self.validation_chooses else None
+                progress.threshold = 0.5 if threshold is None else threshold
+        return figures
 
     def _checkpoint(self) -> Checkpoint:
-        progress = self.progress
-        source = "validation EER" if self.validation else "default"
-        facts = self.settings, self.task.source.crop, progress.threshold, source, progress.best_step or 0
-        return Checkpoint(
-            self.best,
-            *facts,
-            self.model.fingerprint,
-            sorted({*self._domains(), *(self.task.start.domains if self.task.start else ())}),
+        start = self.task.start
+        checkpoint = Checkpoint(
+            weights=self.best,
+            settings=self.settings,
+            crop=self.task.source.crop,
+            threshold=self.progress.threshold,
+            threshold_source="validation EER" if self.validation_chooses else "default",
+            step=self.progress.best_step or 0,
+            fingerprint=self.model.fingerprint,
+            domains=sorted({*self.sampler.domains, *(start.domains if start else ())}),
+            chosen_by="validation loss" if self.validation_chooses else "last step",
+            adapted=start is not None,
+            seen=self.seen,
         )
+        if start and start.calibrated:
+            return checkpoint.without_calibration_of("the run that was adapted")
+        return checkpoint
 
     def _save(self) -> None:
         """The state first: the model file can always be written again from it."""
         if not self.recorder:
             return
-        adam, self.progress.scaler = self.step.state() if self.step else ({}, {})
-        self.recorder.save(self.progress, {"weights": dict(self.model.trainable()), "best": self.best, "adam": adam})
-        # An unchanged model is left alone, since its threshold may have been calibrated since.
-        current = (self.folder / MODEL).exists() and Checkpoint.read(self.folder).step == self.progress.best_step
-        if self.progress.best_step is not None and not current:
-            for name in (VALIDATION_SCORES, TARGET_SCORES):  # an earlier model's
-                (self.folder / name).unlink(missing_ok=True)
-            self._checkpoint().write(self.folder)
+        optimizer: Weights = {}
+        if self.step:
+            optimizer, self.progress.optimizer = self.step.optimizer_state()
+            self.progress.scaler = self.step.scaler.state_dict()
+        latest: Weights = dict(self.model.trainable())
+        tensors = {"weights": latest, "best": self.best, "average": self.average, "adam": optimizer}
+        self.recorder.save_state(State(self.progress, tensors))
+        if self.progress.best_step is not None:
+            self.recorder.save_model(self._checkpoint())
 
-    def _finish(self) -> tuple[Checkpoint, Scores | None]:
+    def _finish(self) -> Run:
         set_weights(self.model, self.best)
-        scores, validation = self.best_scores, Dataset(self.validation, self.task.source.crop)
+        scores = self.best_scores
+        validation = Dataset(self.validation, self.task.source.crop)
         for name, data in ((VALIDATION_SCORES, validation), (TARGET_SCORES, self.task.target)):
             if data and data.samples:
-                scores[name] = scores.get(name) or self._stored_scores(name, data) or score(self.model, data, self.team)
+                scores[name] = scores.get(name) or self._stored_scores(name, data) or self._score(data)
                 if self.recorder:
-                    write_scores(self.folder / name, scores[name])
-        checkpoint = Checkpoint.read(self.folder) if self.recorder else self._checkpoint()
+                    self.recorder.save_scores(name, scores[name])
+        checkpoint = self.ranks.gather(self.recorder.written if self.recorder else None)[0]
+        assert checkpoint
         log.info(
             f"Kept step {checkpoint.step}, with threshold {checkpoint.threshold:.4g} "
             f"({checkpoint.threshold_source}), in {self.folder}"
         )
-        return checkpoint, scores.get(TARGET_SCORES)
+        return Run(self.folder, checkpoint, scores.get(TARGET_SCORES), self.target_is_unseen, self.progress.watched)
 
     def _stored_scores(self, name: str, data: Dataset) -> Scores | None:
         """A resumed protocol comes through all its finished runs, whose identity vouches for their targets too."""
-        rows, values = data.samples + data.faceless, None
+        rows = data.samples + data.faceless
+        values = None
         if self.task.watch and self.recorder:
-            with suppress(FasError):  # a missing or edited file is written anew
+            with suppress(FasError):  # a missing file is written anew
+                require_replaceable(self.folder / name)  # an edited one is not believed
                 stored = read_scores(self.folder / name)
-                values = stored.values if stored.column("path") == [row.path for row in rows] else None
-        values = self.team.gather(values)[0]
+                if stored.column("path") == [row.path for row in rows]:
+                    values = stored.values
+        values = self.ranks.gather(values)[0]
         return None if values is None else as_scores(rows, values)
+
+
+def _balanced_loss(scores: Scores) -> float:
+    """Cross-entropy, in which each class counts for half."""
+    attack = scores.labels == ATTACK
+    of_attacks = np.log(scores.values[attack].clip(min=1e-300))
+    of_bonafide = np.log1p(-scores.values[~attack].clip(max=1 - 2**-53))
+    return -float(np.nanmean(of_attacks) + np.nanmean(of_bonafide)) / 2

@@ -135,7 +135,9 @@ def test_mico_from_downloads_to_tables(tmp_path, crops, monkeypatch):
     header, *lines = (edited := tmp_path / "out/OCI-to-M/seed-0/scores-target.csv").read_text().splitlines()
     edited.write_text("\n".join([header, *reversed(lines)]))
     assert fas_command(*command, "--seeds", 2).out == table
-    assert edited.read_text().splitlines() == [header, *lines]
+    assert edited.read_text().splitlines() == [header, *reversed(lines)]  # neither believed nor replaced
+    edited.unlink()
+    assert fas_command(*command, "--seeds", 2).out == table
     monkeypatch.setattr("fas.runs.scoring.margins", lambda *_: pytest.fail("a finished run was scored again"))
     again = fas_command(*command, "--seeds", 2)
     assert (again.out, again.err.count("already at step 6")) == (table, 8)

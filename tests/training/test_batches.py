@@ -20,7 +20,8 @@ SAMPLES = [
 
 def test_batches_are_balanced_in_a_fixed_layout_and_cover_everything():
     sampler = Sampler(SAMPLES, TrainSettings(batch_size=12))
-    assert (sampler.size, sampler.bonafide_domains, sampler.labels.tolist()) == (10, 2, [0] * 4 + [1] * 6)
+    assert (sampler.size, sampler.layout.style, sampler.layout.labels.tolist()) == (10, (2, 2), [0] * 4 + [1] * 6)
+    assert sampler.layout.domains.tolist() == [0, 0, 1, 1, 0, 0, 1, 1, 2, 2]
     assert "".join(f"{s.domain}{s.label}" for s in sampler.samples(3)) == "a0a0b0b0a1a1b1b1c1c1"
     seen = Counter(s.path for step in range(15) for s in sampler.samples(step) if (s.domain, s.label) == ("a", 1))
     assert len(seen) == 30
@@ -40,11 +41,11 @@ def test_ranks_and_passes_share_out_one_larger_batch():
 
 
 def test_views_flip_and_stay_inside_the_image():
-    views = Sampler(SAMPLES, TrainSettings(batch_size=200)).views(0)[0]
+    views = Sampler(SAMPLES, TrainSettings(batch_size=200)).views(0, SAMPLES[:1] * 200)
     assert 60 < (views[:, 0, 0] < 0).sum() < 140
     assert (views.abs().sum(2) <= 1 + 1e-6).all() and views[:, 1, 1].min() >= 0.85
     images = torch.randint(256, (5, 8, 8, 3), dtype=torch.uint8)
-    plain = Sampler(SAMPLES, TrainSettings(batch_size=5, flip=False, min_crop=1)).views(0)[0]
+    plain = Sampler(SAMPLES, TrainSettings(batch_size=5, flip=False, min_crop=1)).views(0, SAMPLES[:5])
     torch.testing.assert_close(as_floats(images, plain), images.permute(0, 3, 1, 2) / 255)
     torch.testing.assert_close(as_floats(images, plain * torch.tensor([-1, 1, 1])), as_floats(images).flip(3))
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from fas.evaluation import read_scores
-from fas.runs.checkpoint import read_log
+from fas.runs.folder import read_log
 from tests.support import QUICK, fas_command, stored
 
 # Runs the real command, and keeps this rank's first gradients and last weights.

@@ -17,12 +17,10 @@ import safetensors.torch
 import torch
 
 from fas.evaluation import read_scores
-from fas.runs.checkpoint import read_log, write_tensors
+from fas.runs.folder import read_log, write_tensors
 from tests.data.test_prepare import contents
-from tests.media.test_media import write_bomb
-from tests.support import QUICK, assert_same_run, fas_command, fas_process, refused, stored, write_dataset
-
-FORMAT_1 = Path(__file__).parents[1] / "fixtures/format-1"
+from tests.media.samples import write_bomb
+from tests.support import FORMAT_1, QUICK, assert_same_run, fas_command, fas_process, refused, stored, write_dataset
 
 
 def wait_for(process, condition):
@@ -132,11 +130,13 @@ def test_a_protocol_killed_at_random_moments(crops, tmp_path):
         assert_same_run(tmp_path / f"whole/{fold}/seed-0", tmp_path / f"parts/{fold}/seed-0")
 
 
-def test_a_full_disk_leaves_the_last_good_checkpoint(trained, crops, tmp_path):
+def test_a_full_disk_leaves_the_last_good_checkpoint(trained, crops, tmp_path, monkeypatch):
     run = shutil.copytree(trained, tmp_path / "run")
-    (run / ".partial-state.safetensors").symlink_to("/dev/full")
     command = "train", crops, "--out", run, "--config", run / "config.yaml", "--steps", 40
-    assert "No space left on device" in refused(*command)
+    write = Path.write_bytes
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "write_bytes", lambda _, content: write(Path("/dev/full"), content))
+        assert "No space left on device" in refused(*command)
     assert_same_run(run, trained)
     assert "Resuming at step 30" in fas_command(*command).err
 
@@ -175,8 +175,8 @@ def test_each_bad_checkpoint_has_its_own_message(trained, crops, tmp_path):
     assert "truncated or damaged" in refused("evaluate", tmp_path, crops)
     safetensors.torch.save_file(weights, path)
     assert "not written by fas" in refused("evaluate", tmp_path, crops)
-    write_tensors(path, weights, facts | {"format": 2})
-    assert "has format 2" in refused("evaluate", tmp_path, crops)
+    write_tensors(path, weights, facts | {"format": 3})
+    assert "has format 3" in refused("evaluate", tmp_path, crops)
     write_tensors(path, weights, facts | {"settings": facts["settings"] | {"seed": 1}})
     assert "trained on other weights" in refused("evaluate", tmp_path, crops)
 

@@ -9,10 +9,10 @@ from fas.data.dataset import Dataset
 from fas.data.manifest import read_manifest
 from fas.evaluation import measure
 from fas.models.base import StyleLayout
-from fas.runs.checkpoint import read_log
+from fas.runs.folder import read_log
 from fas.settings.crop import CropSettings
 from fas.settings.training import TrainSettings
-from fas.training.batches import Batch
+from fas.training.batches import BatchLayout, StoredBatch
 from fas.training.loop import train
 from fas.training.step import EAGER_STEPS, Step
 from fas.training.task import Task
@@ -27,7 +27,7 @@ KERNELS = ["triton", "cuda"] if HAS_GPU else ["cpp"]
 def run(folder, name, **settings):
     data = Dataset(read_manifest(write_dataset(folder / "data")), CropSettings(detector="none", size=32))
     recipe = TrainSettings(**TINY | {"steps": 40, "batch_size": 12, "lr": 1e-3, "validate_every": 20} | settings)
-    _, scores = train(recipe, Task.from_manifest(data, "c"), folder / name)
+    scores = train(recipe, Task.from_manifest(data, "c"), folder / name).target_scores
     return np.array([line["loss"] for line in read_log(folder / name)]), measure(scores).auc
 
 
@@ -50,8 +50,8 @@ def test_it_learns(tmp_path, settings):
 @pytest.mark.parametrize("kernels", KERNELS)
 def test_a_step_never_waits_for_the_gpu(kernels):
     model = awaken(fas.create_model(**TINY, kernels=kernels, device="cuda"))
-    step = Step(model, torch.tensor([0, 0, 1, 1]), StyleLayout(2, 1), lr=1e-3)
-    batch = Batch(
+    step = Step(model, BatchLayout(torch.tensor([0, 0, 1, 1]), torch.tensor([0, 1, 0, 1]), StyleLayout(2, 1)), lr=1e-3)
+    batch = StoredBatch(
         torch.randint(256, (1, 4, 32, 32, 3), dtype=torch.uint8).pin_memory(),
         torch.eye(2, 3).repeat(1, 4, 1, 1).pin_memory(),
     )

@@ -9,7 +9,7 @@ import yaml
 
 from fas.data.dataset import open_dataset
 from fas.evaluation import eer_threshold, read_scores
-from fas.runs.checkpoint import read_log
+from fas.runs.folder import read_log
 from fas.settings.source import SourceSettings
 from fas.settings.training import TrainSettings
 from fas.training import loop
@@ -30,7 +30,7 @@ def test_a_run_learns_and_keeps_its_best_checkpoint(trained, crops):
     )
     validation = read_scores(trained / "scores-validation.csv")
     assert facts["threshold"] == eer_threshold(validation) and set(validation.column("domain")) == {"a", "b"}
-    assert all(".adapter_" in name or name.startswith("head.") for name in weights)
+    assert all(".adapter_" in name or name.startswith(("head.", "seen/")) for name in weights)
     found = fas_command("evaluate", trained, crops, "--domain", "c", "--json").json
     assert (found["auc"], found["bonafide"], found["attacks"], found["threshold"]) == (1, 5, 10, facts["threshold"])
 
@@ -45,7 +45,15 @@ def test_cpp_and_reference_follow_one_loss_curve(crops, tmp_path):
     assert losses(tmp_path / "cpp")[-5:].mean() < 0.8 * losses(tmp_path / "cpp")[:5].mean()
 
 
-@pytest.mark.parametrize("options", [[], ["--precision", "fp16"], ["--method", "s-cptl", "--prompts.depth", 1]])
+@pytest.mark.parametrize(
+    "options",
+    [
+        [],
+        ["--average", 0.25, "--optimizer", "sgd"],
+        ["--precision", "fp16"],
+        ["--method", "s-cptl", "--prompts.depth", 1],
+    ],
+)
 def test_resuming_and_workers_change_no_bit(crops, tmp_path, options):
     command = "train", crops, *QUICK, "--validate-every", 2, *options, "--out"
     fas_command(*command, tmp_path / "whole", "--steps", 8, "--workers", 0)
@@ -93,7 +101,7 @@ def test_test_rows_are_never_trained_on(crops, tmp_path):
     data = open_dataset([crops], SourceSettings())
     samples = [dataclasses.replace(s, split="test" if s.subject.endswith("4") else "train") for s in data.samples]
     task = Task.from_manifest(dataclasses.replace(data, samples=samples), None)
-    _, scores = loop.train(TrainSettings(**TINY, steps=1, device="cpu"), task, tmp_path)
+    scores = loop.train(TrainSettings(**TINY, steps=1, device="cpu"), task, tmp_path).target_scores
     assert set(scores.column("subject")) == {"a4", "b4", "c4"}
     assert not {s.subject for s in task.source.samples} & {"a4", "b4", "c4"}
 
@@ -129,7 +137,7 @@ def test_a_calibrated_threshold_is_saved_on_request_and_survives_a_repeat(traine
     message = refused("calibrate", run, crops, "--apcer", 0.1)
     assert "Leaving out 48 of 90 frames" in message and "at least 29 separate recordings" in message
     found = fas_command("calibrate", run, crops, "--apcer", 0.4, "--json").json
-    assert found["apcer"] == 2 / 7 and stored(run)[1]["threshold"] == stored(trained)[1]["threshold"]
+    assert found["apcer"] == 0 and stored(run)[1]["threshold"] == stored(trained)[1]["threshold"]
     fas_command("calibrate", run, crops, "--apcer", 0.4, "--save")
     fas_command("train", crops, "--out", run, "--config", run / "config.yaml")
     assert fas_command("evaluate", run, crops, "--json").json["threshold"] == found["threshold"]
