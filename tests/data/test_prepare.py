@@ -1,12 +1,21 @@
 import json
+import os
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 from PIL import Image
 
 from fas.data import cropping
+from fas.data.dataset import open_dataset
 from fas.data.manifest import read_manifest
+from fas.data.prepare import prepare
+from fas.errors import FasError
+from fas.faces.finding import look_at
+from fas.media.opening import open_media
+from fas.settings.crop import CropSettings
+from fas.settings.source import SourceSettings
 from tests.support import QUICK, fas_command, pattern, portrait, refused, write_clip, write_dataset
 
 WALL = Image.new("RGB", (256, 256), "beige")
@@ -32,7 +41,8 @@ def test_faceless_frames_are_counted_and_listed(recordings, tmp_path):
     assert [(s.label, s.frame, s.attack_type) for s in found] == [(0, "0", ""), (0, "2", ""), (1, "", "print")]
     assert Image.open(found[0].path).size == (224, 224)
     stored = json.loads((tmp_path / "out/crop.json").read_text())
-    assert (stored["crop"]["detector"], stored["versions"]["facenet-pytorch"]) == ("mtcnn", "2.5.3")
+    assert (stored["format"], stored["crop"]["detector"]) == (2, CropSettings().detector)
+    assert stored["versions"]["facenet-pytorch"] == "2.5.3"
     checked = fas_command("check", tmp_path / "out").out.splitlines()
     assert checked[2].split() == ["out", "attack", "1", "1", "2", "1", "0"]
     assert Image.open(tmp_path / "out/contact-sheet.png").width == 12 * 96
@@ -51,11 +61,14 @@ def test_repeating_redoes_only_what_is_missing_or_changed(tmp_path, monkeypatch)
     first = read_manifest(out / "manifest.csv")
     pattern(True, 99).save(first[0].source)
     Path(first[1].path).unlink()
-    (out / "journal.jsonl").write_bytes((out / "journal.jsonl").read_bytes()[:-5])
-    monkeypatch.setattr(cropping, "read_image", lambda path: read.append(path) or Image.open(path))
+    (out / "index.jsonl").write_bytes((out / "index.jsonl").read_bytes()[:-5])
+    monkeypatch.setattr(cropping, "open_media", lambda path, threads: read.append(path) or open_media(path))
     fas_command(*command)
     assert read == [first[0].source, first[1].source, first[-1].source]
-    assert read_manifest(out / "manifest.csv") == first
+    changed, *rest = read_manifest(out / "manifest.csv")
+    assert rest == first[1:]
+    assert changed == replace(first[0], path=changed.path)
+    assert not Path(first[0].path).exists()
 
 
 def test_bad_files_are_reported_at_once_and_skipped_only_if_asked(tmp_path):
@@ -68,6 +81,7 @@ def test_bad_files_are_reported_at_once_and_skipped_only_if_asked(tmp_path):
     assert all(text in message for text in ("2 missing, 1 listed twice", "gone.png", "lost.png", "--skip-bad"))
     assert "Left out 2 bona fide and 2 attack files" in fas_command(*command, "--skip-bad").err
     assert fas_command("check", tmp_path / "out", status=1).out.count("missing: ") == 2
+    assert "No problem found" in fas_command("check", tmp_path / "out", "--skip-bad").out
 
 
 def test_nothing_of_the_users_is_overwritten(tmp_path, crops):
@@ -121,3 +135,73 @@ def test_a_folder_may_hold_its_own_crops_and_strangers_are_named(tmp_path):
         assert "left out: 1 .xcf" in fas_command(*command).err
     pattern(False, 0).save(tmp_path / "live/jos\udce9.png")
     assert "is not UTF-8" in refused(*command)
+
+
+def test_a_name_that_gets_other_content_and_its_own_back_has_the_right_crop_each_time(tmp_path):
+    (tmp_path / "raw/live").mkdir(parents=True)
+    file = tmp_path / "raw/live/a.bmp"
+    for seed in (0, 1, 0):
+        pattern(False, seed).save(file)
+        os.utime(file, ns=(0, 0))  # its size is the same too
+        prepared = read_manifest(prepare(tmp_path / "raw", tmp_path / "out", {"size": 32}, cropped=True))
+        cached = open_dataset([tmp_path / "raw"], SourceSettings(cropped=True), CropSettings("none", size=32))
+        for sample in (*prepared, *cached.samples):
+            assert Image.open(sample.path).tobytes() == pattern(False, seed).tobytes()
+        assert len(list(tmp_path.glob("out/crops/*/*"))) == 1
+
+
+def test_one_folder_gives_both_views_of_every_face(tmp_path):
+    frame = Image.new("RGB", (640, 400), "grey")
+    frame.paste(portrait().resize((384, 384)))
+    frame.paste(portrait(), (384, 60))
+    (tmp_path / "raw/live").mkdir(parents=True)
+    frame.save(tmp_path / "raw/live/two.png")
+    data = open_dataset([prepare(tmp_path / "raw", tmp_path / "out")])
+    (sample,) = data.samples
+    expected = look_at(frame, data.crop).faces
+    assert len(expected) == 2
+    assert [(f.room, f.box_in_context) for f in sample.faces] == [(f.room, f.box_in_context) for f in expected]
+    for number, face in enumerate(expected):
+        for view, crop in face.crops.items():
+            assert Image.open(sample.crop_path(view, number)).tobytes() == crop.tobytes()
+
+    tight = open_dataset([tmp_path / "out"], crop=replace(data.crop, context=0.0))
+    assert tight.samples[0].crop_path("context") == sample.path
+    wider = replace(data.crop, context=3.0)
+    assert open_dataset([tmp_path / "out"], crop=wider, view="face").samples
+    with pytest.raises(FasError, match=r"context is 2\.4, not 3\.0"):
+        open_dataset([tmp_path / "out"], crop=wider, view="context")
+    with pytest.raises(FasError, match="only tight face crops"):
+        open_dataset([tmp_path / "raw"], SourceSettings(cropped=True), data.crop, "context")
+
+
+def test_a_raw_row_among_prepared_ones_is_the_only_one_cropped(recordings, tmp_path):
+    manifest = prepare(recordings, tmp_path / "out", workers=1)
+    before = open_dataset([manifest])
+    portrait().rotate(5).save(tmp_path / "out/new.png")
+    manifest.write_text(manifest.read_text() + "new.png,live\n")
+    *old, new = open_dataset([manifest]).samples
+    assert old == before.samples
+    assert (new.source, new.faces[0].has_context) == (str(tmp_path / "out/new.png"), True)
+
+
+def test_faceless_frames_follow_their_video_through_edits_and_filters(recordings, tmp_path):
+    manifest = prepare(recordings, tmp_path / "out", workers=1)
+    manifest.write_text(manifest.read_text().replace("away.mp4,,", "away.mp4,ann,"))
+    shutil.copy(manifest, tmp_path / "out/few.csv")
+    assert sorted(s.subject for s in open_dataset([manifest]).faceless) == ["", "", "ann"]
+    few = open_dataset([tmp_path / "out/few.csv"])
+    assert [sample.recording for sample in few.faceless] == [few.samples[0].recording]
+
+
+def test_the_sheet_replaces_nothing_but_an_earlier_sheet(tmp_path):
+    manifest = prepare(write_dataset(tmp_path / "raw", "a", 1), tmp_path / "out", {"size": 32}, cropped=True)
+    (tmp_path / "out/contact-sheet.png").write_text("mine")
+    taken = [manifest, tmp_path / "out/skipped.csv", tmp_path / "raw/a-0-live-0.png"]
+    before = [path.read_bytes() for path in taken]
+    for path in taken:
+        refused("check", tmp_path / "out", "--sheet", path)
+    assert "no record of writing it" in refused("check", tmp_path / "out")
+    assert [path.read_bytes() for path in taken] == before
+    for _ in range(2):
+        fas_command("check", tmp_path / "out", "--sheet", tmp_path / "sheet.png")
