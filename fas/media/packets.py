@@ -1,6 +1,5 @@
 """Opens a video, and learns what its packets tell without decoding: its frames' times, and whether any are missing."""
 
-import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -9,12 +8,13 @@ import av
 import numpy as np
 
 from fas.media.clips import USUAL_DURATION, require_within_limits
-from fas.media.formats import HEAD, VIDEO_FORMATS
+from fas.media.formats import VIDEO_FORMATS
 from fas.media.origins import Origin, unreadable
+from fas.media.truncation import Extent, is_cut
 
 # FFmpeg gets an open file and no protocol, so no demuxer can open anything else.
 _OPTIONS = {"format_whitelist": ",".join(VIDEO_FORMATS), "protocol_whitelist": "none"}
-_ASF_PROPERTIES = bytes.fromhex("a1dcab8c47a9cf118ee400c00c205365")
+_RESYNCHRONISING = ("matroska", "flv", "asf", "mpeg", "mpegts")  # demuxers that pass over damage without a word
 
 
 @contextmanager
@@ -77,24 +77,23 @@ class Index:
         self.changes_setup = False  # of the decoder, in a packet that must therefore not be passed over
         self._tick = float(stream.time_base)
         self._usual_duration = usual_duration(stream)
-        self._end = 0.0  # of any stream, in seconds
+        self._extent = Extent()
         self._ends_badly = False
         try:
             self._read(origin.name, container, stream)
         except av.FFmpegError:
             self._ends_badly = True
         self.shown = [entry for entry in self.entries if entry.is_shown]
-        self.is_cut = self._ends_badly or self._states_more(origin, container, stream)
+        self.is_cut = self._ends_badly or is_cut(origin, container, stream, self._extent, self._usual_duration)
 
     def _read(self, name: str, container: Any, stream: Any) -> None:
-        position = skipped = 0
+        skipped = 0
         for packet in container.demux():
             if packet.size and packet.pos is not None:
-                skipped += max(0, packet.pos - position - packet.size // 10)  # a tenth may be the container's own
-                position = packet.pos + packet.size
-            stamp = packet.dts if packet.pts is None else packet.pts
-            if stamp is not None:
-                self._end = max(self._end, (stamp + (packet.duration or 0)) * float(packet.time_base))
+                skipped += max(
+                    0, packet.pos - self._extent.position - packet.size // 10
+                )  # a tenth may be the container's own
+            self._extent.add(packet)
             if packet.stream_index != stream.index or not packet.size:
                 continue
             self._ends_badly = packet.is_corrupt
@@ -108,27 +107,12 @@ class Index:
             skipped = 0
             require_within_limits(name, frames=len(self.entries))  # not every header states a length
 
-    def _states_more(self, origin: Origin, container: Any, stream: Any) -> bool:
-        """Whether the header promises more than the file holds. Each container has its own way to tell."""
-        if self.demuxer == "mov":
-            return any(entry.pos + entry.size > container.size for entry in stream.index_entries)
-        if self.demuxer == "asf":
-            _, found, properties = origin.read(128 * HEAD).partition(_ASF_PROPERTIES)
-            return bool(found) and struct.unpack("<24xQ", properties[:32].ljust(32))[0] > container.size
-        if self.demuxer == "avi":
-            stated = stream.frames * self._tick
-        elif self.demuxer in ("matroska", "flv", "mxf") and container.duration_estimation_method == "stream":
-            stated = (container.duration or 0) / av.time_base
-        else:
-            return False
-        return stated > self._end + 2.5 * self._usual_duration
-
     def durations(self) -> list[float]:
         """Of the frames in the order shown, if each packet gives one."""
         stamps = [entry.pts for entry in self.shown]
         if None in stamps or self.demuxer == "avi":  # which stores no times of showing, so that FFmpeg guesses
             stamps = [entry.dts for entry in self.shown]
-        if None in stamps or len(set(stamps)) < len(stamps):
+        if None in stamps or len(set(stamps)) < len(stamps) or self.demuxer == "mpeg":
             return [self._usual_duration] * len(stamps)
         ticks = np.array(stamps)
         steps = (np.diff(np.sort(ticks)) * self._tick).tolist()
@@ -142,16 +126,21 @@ class Index:
         return sum(first is None or entry.pts is None or entry.pts >= first for entry in later)
 
     def frames_skipped(self) -> int:
-        """About how many lay in bytes that the demuxer passed over, which leaves a gap like that of a held frame."""
-        stamps = [entry.pts for entry in self.entries]
-        if self.demuxer not in ("matroska", "mpegts") or None in stamps or len(stamps) < 3:
+        """About how many lay in bytes that the demuxer passed over.
+
+        A held frame leaves a gap in time too, and padding a gap in the bytes. Only damage leaves both together.
+        """
+        timed = [entry for entry in self.entries if entry.pts is not None]
+        if self.demuxer not in _RESYNCHRONISING or len(timed) < 3:
             return 0
-        ticks = np.array(stamps)
+        ticks = np.array([entry.pts for entry in timed])
         usual = max(1.0, float(np.median(np.diff(np.sort(ticks)))))
-        gaps = np.diff(np.maximum.accumulate(ticks)) / usual - 1
-        after_skip = np.array([entry.bytes_skipped > 1024 for entry in self.entries[1:]])
-        missing = np.ptp(ticks) / usual + 1 - len(ticks)  # reordered frames leave gaps that others fill
-        return round(max(0, min(missing, gaps[after_skip].clip(0).sum())))
+        by_time = (np.diff(np.maximum.accumulate(ticks)) / usual - 1).clip(0)
+        skipped = np.array([entry.bytes_skipped for entry in timed[1:]])
+        nearby = np.convolve(skipped, np.ones(9))[4:-4]  # a packet's stated place may be a few packets off
+        by_bytes = nearby * len(self.entries) / self._extent.size
+        missing = np.ptp(ticks) / usual + 1 - len(self.entries)  # reordered frames leave gaps that others fill
+        return round(max(0, min(missing, np.minimum(by_time, by_bytes).sum())))
 
 
 def last_duration(stated: float, others: list[float]) -> float:

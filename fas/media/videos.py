@@ -19,7 +19,7 @@ MOST_LOST = 0.05  # of a clip's frames, for it to count as whole
 
 _MOST_THREADS = 16  # FFmpeg's own limit
 _MOST_HELD = 200_000_000  # pixels of decoded frames, kept until their numbers are certain
-_LONGEST_STEP = 10  # seconds. In a broadcast format, a longer one is a new clock and no pause
+_LONGEST_STEP = 10  # seconds. In a transport stream, a longer one is a new clock and no pause
 
 
 class _Window(NamedTuple):
@@ -136,9 +136,9 @@ class Video(Clip):
             return last_duration(frame.duration * tick, earlier)
         is_avi = self._index.demuxer == "avi"
         start, end = (each.dts if is_avi else each.best_effort_timestamp for each in (frame, after))
-        if start is not None and end is not None:
+        if start is not None and end is not None and self._index.demuxer != "mpeg":  # which times only some frames
             step = (end - start) * tick
-            if step > 0 and (step < _LONGEST_STEP or self._index.demuxer not in ("mpeg", "mpegts")):
+            if step > 0 and (step < _LONGEST_STEP or self._index.demuxer != "mpegts"):
                 return step
         return earlier[-1] if earlier else usual_duration(stream)
 

@@ -147,11 +147,18 @@ def test_tags_that_are_not_utf8_cost_no_frame(tmp_path, suffix):
     assert kept(content.replace(b"Lavf", "Café".encode("latin-1")), 3) == ([0, 1, 2], [0, 1, 2])
 
 
-@pytest.mark.parametrize(("name", "codec"), CONTAINERS[:7])
+@pytest.mark.parametrize(("name", "codec"), CONTAINERS[:8])
 def test_a_truncated_clip_says_so(tmp_path, name, codec):
     content = encode(tmp_path / name, numbered(100), codec, muxing=FASTSTART, gop_size=10).read_bytes()
     for share in (0.6, 0.85):
         assert "cut short" in damage(content[: int(share * len(content))])
+
+
+@pytest.mark.parametrize("layout", ["yuv420p", "yuva420p"])
+def test_a_browsers_recording_is_whole_unless_it_ends_within_a_frame(tmp_path, layout):
+    path = encode(tmp_path / "a.webm", numbered(20), "libvpx-vp9", muxing={"live": "1"}, pix_fmt=layout, gop_size=1)
+    assert damage(path) == ""
+    assert "cut short" in damage(path.read_bytes()[:-200])
 
 
 def test_a_truncated_clip_is_counted_by_decoding(tmp_path):
@@ -164,12 +171,12 @@ def test_a_truncated_clip_is_counted_by_decoding(tmp_path):
         kept(content[: content.index(b"mdat") + 40], 2)
 
 
-@pytest.mark.parametrize(("name", "codec"), [*CONTAINERS[:4], ("a.mts", "libx264")])
+@pytest.mark.parametrize(("name", "codec"), CONTAINERS[:8])
 def test_a_clip_with_a_hole_says_so(tmp_path, name, codec):
-    content = bytearray(encode(tmp_path / name, numbered(200), codec, gop_size=20).read_bytes())
+    content = encode(tmp_path / name, numbered(250), codec, muxing=FASTSTART, gop_size=2).read_bytes()
     third = len(content) // 3
-    content[third : 2 * third] = bytes(third)
-    assert damage(content)
+    assert damage(content[:third] + bytes(third) + content[2 * third :])
+    assert damage(content[:-third] + bytes(third))
 
 
 def test_one_spoiled_frame_leaves_a_clip_whole(tmp_path):
