@@ -23,8 +23,12 @@ def read_heif(origin: Origin, most_pixels: int) -> tuple[Image.Image, Encoding |
 
 def avif_tags(origin: Origin) -> tuple[Encoding | None, bytes | None]:
     """The colour code points and the clean aperture, which Pillow neither applies nor tells."""
+    from av.stream import Disposition
+
     from fas.media.packets import opened
 
-    with opened(origin) as (container, _):
-        decoder = container.streams.video[0].cctx
+    with opened(origin) as container:
+        streams = container.streams.video
+        primary = next((stream for stream in streams if stream.disposition & Disposition.default), streams[0])
+        decoder = primary.cctx
         return encoding_of(decoder.color_primaries, decoder.color_trc), decoder.coded_side_data.get("frame_cropping")

@@ -8,32 +8,33 @@ import av
 import numpy as np
 
 from fas.media.clips import USUAL_DURATION, require_within_limits
-from fas.media.formats import VIDEO_FORMATS
+from fas.media.formats import HEAD, VIDEO_FORMATS, format_of
 from fas.media.origins import Origin, unreadable
 from fas.media.truncation import Extent, is_cut
 
 # FFmpeg gets an open file and no protocol, so no demuxer can open anything else.
 _OPTIONS = {"format_whitelist": ",".join(VIDEO_FORMATS), "protocol_whitelist": "none"}
+_UNKNOWN = "it is no image or video in a known format. A playlist is never followed"
 _RESYNCHRONISING = ("matroska", "flv", "asf", "mpeg", "mpegts")  # demuxers that pass over damage without a word
 
 
 @contextmanager
-def opened(origin: Origin) -> Iterator[tuple[Any, Any]]:
-    """The container, and the stream that a player would show."""
+def opened(origin: Origin) -> Iterator[Any]:
     with origin.open() as file:
         try:
             container = av.open(file, "r", container_options=_OPTIONS)
         except (av.FFmpegError, OSError, ValueError, OverflowError):  # the file's own, for a seek to nowhere
-            reason = "it is damaged, or no image or video in a known format. A playlist is never followed"
-            raise unreadable(origin.name, reason) from None
+            known = format_of(origin.read(HEAD))
+            raise unreadable(origin.name, "it is truncated or damaged" if known else _UNKNOWN) from None
         try:
             with container:
-                yield container, video_stream(container, origin.name)
+                yield container
         except av.FFmpegError as error:
             raise unreadable(origin.name, error) from None
 
 
 def video_stream(container: Any, name: str) -> Any:
+    """The one that a player would show."""
     stream = container.streams.best("video")
     if stream is None or stream.cctx is None or stream.disposition & av.stream.Disposition.attached_pic:
         raise unreadable(name, "it has no video stream that FFmpeg decodes")

@@ -10,7 +10,7 @@ from PIL import Image
 
 from fas.media.clips import MAX_PIXELS, Clip, Frame, Plan, Timeline, require_within_limits
 from fas.media.origins import Origin, unreadable
-from fas.media.packets import Index, is_whole, last_duration, opened, usual_duration
+from fas.media.packets import Index, is_whole, last_duration, opened, usual_duration, video_stream
 from fas.media.rendering import Renderer
 from fas.media.shortcut import ONE_FRAME_A_PACKET, decode_only, has_shortcut, is_flawed
 from fas.threads import cpu_count
@@ -44,7 +44,8 @@ class Video(Clip):
         super().__init__(origin.name)
         self._origin = origin
         self._threads = threads
-        with opened(origin) as (container, stream):
+        with opened(origin) as container:
+            stream = video_stream(container, self.name)
             self._renderer = Renderer(self.name, stream)
             self._index = Index(origin, container, stream)
         if not self._index.shown:
@@ -92,7 +93,8 @@ class Video(Clip):
 
     @contextmanager
     def _decoding(self) -> Iterator[tuple[Any, Any]]:
-        with opened(self._origin) as (container, stream):
+        with opened(self._origin) as container:
+            stream = video_stream(container, self.name)
             set_up_decoder(stream, self._threads)
             yield container, stream
 

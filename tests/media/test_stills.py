@@ -118,6 +118,23 @@ def test_heic_and_avif_are_turned_exactly_once(orientation):
     assert gap(shown(saved(stored, "AVIF", exif=exif, quality=95, speed=10, subsampling="4:4:4")), upright) < 3
 
 
+@pytest.mark.parametrize("kind", ["AVIF", "HEIF"])
+def test_only_a_stills_clean_aperture_is_seen(kind):
+    """No encoder here writes one, so it takes the place of a profile of the same length."""
+    scene = portrait().resize((96, 64))
+    filler = b"x" * 28
+    if kind == "AVIF":
+        content = saved(scene, kind, icc_profile=filler, quality=95, speed=10, subsampling="4:4:4")
+    else:
+        content = heic(scene, icc_profile=filler)
+    aperture = struct.pack(">4s8i", b"clap", 48, 1, 32, 1, 8, 1, 0, 1)  # 48 x 32, and 8 right of the middle
+    content = bytearray(content.replace(b"colrprof" + filler, aperture))
+    count = content.index(b"ipma") + 14
+    for place in range(count + 1, count + 1 + content[count]):
+        content[place] |= 0x80  # marks a property as essential, as an aperture must be
+    assert gap(shown(content), scene.crop((32, 16, 80, 48))) < 3
+
+
 @pytest.mark.parametrize("kind", ["JPEG", "PNG"])
 def test_an_srgb_picture_keeps_its_exact_bytes(kind):
     profile = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
