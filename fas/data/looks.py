@@ -20,6 +20,8 @@ COPY_LEVELS = 1.5  # what re-encoding and resizing change
 SAME_FACE = 0.5  # any match needs this, since a background alone is shared by everyone before one camera
 SAME_PICTURE, SAME_POSE = 0.1, 0.2  # hardly anything moved
 SAME_SCENE, STILL_LEVELS = 0.3, 1  # or something did, but half of the picture stayed within a grey level
+SHORTEST_SEQUENCE = 8  # frames
+LONGEST_STEP, CUT = 0.5, 5  # between two frames of a sequence; and how many usual steps make a cut
 
 NEIGHBOURS = 8  # of each look, that are compared in full
 TREES = 3
@@ -63,19 +65,39 @@ def similar_pairs(looks: np.ndarray, sides: np.ndarray) -> Pairs:
     return Pairs(*map(np.concatenate, zip(*found, strict=True)))
 
 
+def follows_on(looks: np.ndarray) -> np.ndarray:
+    """For each look but the first, whether it goes on from the one before, as the next frame of a clip does.
+
+    That is only asked of a list that runs like clips: most neighbours show one face, and are far more alike than
+    frames that lie far apart. A step is then a cut if it is much larger than the usual one.
+    """
+    if len(looks) >= SHORTEST_SEQUENCE:
+        steps, face_steps = _distances(looks[:-1], looks[1:]).T
+        apart = np.median(_distances(looks, np.roll(looks, len(looks) // 2, axis=0))[:, 0])
+        usual = np.median(steps)
+        if usual < apart / 2 and np.median(face_steps) < SAME_FACE:
+            return steps < min(LONGEST_STEP, apart / 2, CUT * usual)
+    return np.zeros(len(looks) - 1, bool)
+
+
 def _compare(first: np.ndarray, second: np.ndarray, faces_only: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """For each pair of looks: whether they are near-identical, and whether they are one picture."""
-    change = np.abs(first.astype(np.float32) - second)
-    contrast = np.minimum(_contrast(first), _contrast(second))
-    change[faces_only, 0] = change[faces_only, 1]
-    contrast[faces_only, 0] = contrast[faces_only, 1]
-    levels = np.sqrt(np.square(change).mean(2))
-    picture, face = (levels / np.maximum(contrast, LEAST_CONTRAST)).T
-    is_possible = (contrast.min(1) >= LEAST_CONTRAST) & (face < SAME_FACE) & (picture < SAME_SCENE)
-    is_copy = is_possible & (levels[:, 0] < COPY_LEVELS) & (picture < SAME_POSE)
-    is_still = 2 * (change[:, 0, :GREYS] <= STILL_LEVELS).sum(1) >= GREYS
+    for looks in (first, second):
+        looks[faces_only, 0] = looks[faces_only, 1]
+    picture, face = _distances(first, second).T
+    change = np.abs(first[:, 0].astype(np.float32) - second[:, 0])
+    is_copy = (np.square(change).mean(1) < COPY_LEVELS**2) & (picture < SAME_POSE)
+    is_still = 2 * (change[:, :GREYS] <= STILL_LEVELS).sum(1) >= GREYS
     is_same_pose = (picture < SAME_PICTURE) & (face < SAME_POSE)
-    return is_copy | (is_possible & (is_still | is_same_pose)), is_copy
+    is_near = (face < SAME_FACE) & (picture < SAME_SCENE) & (is_copy | is_still | is_same_pose)
+    return is_near, is_near & is_copy
+
+
+def _distances(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """[N, 2]: between the pictures and between the faces, as shares of their contrast. Infinite if one is flat."""
+    levels = np.sqrt(np.square(first.astype(np.float32) - second).mean(2))
+    contrast = np.minimum(_contrast(first), _contrast(second))
+    return np.where(contrast < LEAST_CONTRAST, np.inf, levels / np.maximum(contrast, LEAST_CONTRAST))
 
 
 def _contrast(thumbnails: np.ndarray) -> np.ndarray:

@@ -100,6 +100,17 @@ def test_unnamed_frames_of_a_clip_are_one_and_stay_on_one_side_of_a_split():
     assert [s.path for s in split_source(samples, 0.2, seed=0, format_1=True)[1]] == [s.path for s in by_name]
 
 
+def test_a_moving_camera_is_followed_through_frames_in_order_and_no_further():
+    def panned(clip, step):
+        return scene(clip).resize((288, 288)).crop((4 * step, 0, 4 * step + 192, 192))
+
+    frames = [sample(panned(clip, step)) for clip in range(3) for step in range(8)]
+    scenes = [s.scene for s in with_groups(frames)]
+    assert scenes == [scenes[0]] * 8 + [scenes[8]] * 8 + [scenes[16]] * 8
+    assert len(set(scenes)) == 3
+    assert len({s.scene for s in with_groups(frames[:7])}) == 7  # too few to tell a sequence by
+
+
 def test_names_part_near_identical_frames_but_not_copies():
     pictures = [scene(0), scene(0), reencoded(scene(0)), moment(0, 8)]
     samples = with_groups([sample(picture, video=str(number)) for number, picture in enumerate(pictures)])

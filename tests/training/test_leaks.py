@@ -39,3 +39,13 @@ def test_calibration_keeps_off_the_test_split(trained, tmp_path):
 def test_fewer_steps_than_are_done_are_refused(trained, crops, tmp_path):
     run = shutil.copytree(trained, tmp_path / "run")
     assert "is at step 30" in refused("train", crops, "--out", run, "--config", run / "config.yaml", "--steps", 10)
+
+
+def test_never_saw_is_said_only_after_the_check(tmp_path):
+    manifest = write_dataset(tmp_path, "ab", 2)
+    options = "--cropped", *QUICK, "--steps", 1, "--target", "b", "--out"
+    assert "never saw" in fas_command("train", manifest, *options, tmp_path / "apart").out
+    manifest.write_text(manifest.read_text().replace(",b1,", ",a1,"))
+    assert "never saw" not in fas_command("train", manifest, *options, tmp_path / "one person").out
+    shutil.copy(tmp_path / "a-0-live-0.png", tmp_path / "b-0-live-0.png")
+    assert "or as copies" in refused("train", manifest, *options, tmp_path / "copied")
