@@ -108,7 +108,8 @@ def test_a_moving_camera_is_followed_through_frames_in_order_and_no_further():
     scenes = [s.scene for s in with_groups(frames)]
     assert scenes == [scenes[0]] * 8 + [scenes[8]] * 8 + [scenes[16]] * 8
     assert len(set(scenes)) == 3
-    assert len({s.scene for s in with_groups(frames[:7])}) == 7  # too few to tell a sequence by
+    in_no_order = [frames[place] for place in np.random.default_rng(0).permutation(24)]
+    assert len({s.scene for s in with_groups(in_no_order)}) > 12
 
 
 def test_names_part_near_identical_frames_but_not_copies():

@@ -43,7 +43,7 @@ def files(tmp_path_factory):
 def test_each_file_gets_the_score_that_predict_gives(trained, files, tmp_path, view, decision):
     start = Checkpoint.read(trained)
     settings = dataclasses.replace(start.settings, view=view, decision=decision)
-    dataclasses.replace(start, settings=settings, crop=CropSettings(size=32)).write(tmp_path)
+    dataclasses.replace(start, settings=settings, crop=CropSettings(size=32)).write(tmp_path / "model.safetensors")
     found = fas.evaluate(tmp_path, files.parent, precision="fp32", resamples=0).scores
     names = [source or path for source, path in zip(found.column("source"), found.column("path"), strict=True)]
     assert sorted(names) == sorted(map(str, files.iterdir()))
