@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from fas.data.looks import as_array, follows_on, similar_pairs
+from fas.data.looks import Looks, follows_on, similar_pairs
 from fas.data.samples import Content, Sample
 
 UNKNOWN = Content(0, 0, b"")
@@ -19,7 +19,7 @@ def with_groups(samples: Sequence[Sample]) -> list[Sample]:
     contents = [sample.content or UNKNOWN for sample in samples]
     labels = np.array([sample.label for sample in samples])
     recordings = numbered(sample.recording for sample in samples)
-    looks = as_array([content.look for content in contents])
+    looks = Looks.of([content.look for content in contents])
     groups = _joined(recordings, *_equal([content.file for content in contents], labels))
     groups = _joined(groups, *_equal([content.pixels for content in contents], labels))
     groups = _joined(groups, *_in_sequence(samples, looks))
@@ -46,7 +46,7 @@ def _equal(digests: list[int], labels: np.ndarray) -> Links:
     return known, known[first[same]]
 
 
-def _in_sequence(samples: Sequence[Sample], looks: np.ndarray) -> Links:
+def _in_sequence(samples: Sequence[Sample], looks: Looks) -> Links:
     """Frames are mostly listed in the order in which they were taken."""
     sequences: dict[Hashable, list[int]] = defaultdict(list)
     for place, sample in enumerate(samples):
@@ -60,7 +60,7 @@ def _in_sequence(samples: Sequence[Sample], looks: np.ndarray) -> Links:
     return np.concatenate(earlier), np.concatenate(later)
 
 
-def _alike(samples: Sequence[Sample], looks: np.ndarray, labels: np.ndarray, groups: np.ndarray) -> Links:
+def _alike(samples: Sequence[Sample], looks: Looks, labels: np.ndarray, groups: np.ndarray) -> Links:
     """Names part near-identical frames, but not copies."""
     first, second, is_copy = similar_pairs(looks, groups)
     is_unnamed = np.array([not sample.video for sample in samples])

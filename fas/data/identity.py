@@ -13,15 +13,16 @@ from enum import IntEnum
 import numpy as np
 
 from fas.data.groups import UNKNOWN, numbered
-from fas.data.looks import THUMBNAIL, as_array, short_digest, similar_pairs
+from fas.data.looks import SKETCH, Looks, short_digest, similar_pairs
 from fas.data.samples import Content, Sample, listing
 from fas.labels import name_key
+from fas.media.clips import evenly_spaced
 from fas.progress import log
 
 Record = Mapping[str, np.ndarray]  # by "ROLE/PART"
 TRAINED, TUNED = "trained", "tuned"  # the roles. Tuning frames chose a checkpoint or a threshold
 INCOMPLETE = "incomplete"  # a key of a record that does not know the content of all that it stands for
-MAX_LOOKS = 20_000  # for each role: 3 MB of a run's model file. Digests are kept of every frame
+MAX_SKETCHES = 50_000  # for each role: 3.6 MB of a run's model file. Digests are kept of every frame
 
 # A name that many unrelated data sets would use, such as 7, s01 or subject_12.
 _GENERIC = re.compile(r"(subject|subj|sub|person|user|client|participant|face|[a-z]{1,2})?[\W\d_]*")
@@ -95,7 +96,7 @@ def remember(
         for part, values in _parts(samples).items():
             name = f"{role}/{part}"
             merged = np.concatenate([record[name], values]) if name in record else values
-            record[name] = _thinned(merged) if part == "looks" else np.unique(merged)
+            record[name] = _thinned(merged) if part == "sketches" else np.unique(merged)
     return record
 
 
@@ -123,7 +124,7 @@ def with_both_labels(samples: Sequence[Sample], least: Match = Match.EXACT) -> l
     attacks = [sample for sample in samples if sample.label]
     live = _parts([sample for sample in samples if not sample.label])
     if least > Match.COPY:
-        del live["looks"]
+        del live["sketches"]
     found = _own_matches(attacks, live, any_label=True)
     return [attacks[place] for place in np.flatnonzero(found >= least)]
 
@@ -161,16 +162,16 @@ def _own_matches(samples: Sequence[Sample], parts: Record, any_label: bool = Fal
     mark(Match.EXACT, "content", lambda sample: _content(sample).file)
     mark(Match.EXACT, "content", lambda sample: _content(sample).pixels)
     mark(Match.EXACT, "paths", lambda sample: _path_digest(sample.origin))
-    if len(parts.get("looks", ())) and samples:
-        np.maximum(found, _look_matches(_looks(samples), parts["looks"], any_label), out=found)
+    if len(parts.get("sketches", ())) and samples:
+        np.maximum(found, _sketch_matches(_sketches(samples), parts["sketches"], any_label), out=found)
     return found
 
 
-def _look_matches(own: np.ndarray, known: np.ndarray, any_label: bool) -> np.ndarray:
+def _sketch_matches(own: np.ndarray, known: np.ndarray, any_label: bool) -> np.ndarray:
     both = np.concatenate([own, known])
     labels, is_named = both[:, 0], both[:, 1].astype(bool)
     sides = np.arange(len(both)) >= len(own)
-    first, second, is_copy = similar_pairs(both[:, 2:].reshape(-1, 2, THUMBNAIL), sides)
+    first, second, is_copy = similar_pairs(Looks.of_sketches(both[:, 2:].reshape(-1, 2, SKETCH + 1)), sides)
     counts = any_label | (labels[first] == labels[second])
     places = np.minimum(first, second)
     found = np.zeros(len(own), np.int64)
@@ -189,21 +190,21 @@ def _parts(samples: Sequence[Sample]) -> dict[str, np.ndarray]:
         "recordings": known(_recording),
         "people": known(_person),
         "names": known(_name),
-        "looks": _looks(samples),
+        "sketches": _sketches(samples),
     }
 
 
-def _looks(samples: Sequence[Sample]) -> np.ndarray:
-    """A row of bytes for each: its label, whether its recording has a name, and its look."""
-    facts = np.array([(sample.label, bool(sample.video)) for sample in samples], np.uint8).reshape(-1, 2)
-    looks = as_array([_content(sample).look for sample in samples])
-    return np.hstack([facts, looks.reshape(-1, 2 * THUMBNAIL)])
+def _sketches(samples: Sequence[Sample]) -> np.ndarray:
+    """A row for each: its label, whether its recording has a name, and its sketch. Runs get shared, so no more."""
+    facts = np.array([(sample.label, bool(sample.video)) for sample in samples], np.int16).reshape(-1, 2)
+    sketches = Looks.of([_content(sample).look for sample in samples]).sketches()
+    return np.hstack([facts, sketches.reshape(-1, 2 * (SKETCH + 1))])
 
 
-def _thinned(looks: np.ndarray) -> np.ndarray:
-    first = np.unique(np.ascontiguousarray(looks).view(f"V{looks.shape[1]}"), return_index=True)[1]
-    places = np.sort(first)
-    return looks[places[np.linspace(0, len(places) - 1, min(len(places), MAX_LOOKS)).astype(int)]]
+def _thinned(rows: np.ndarray) -> np.ndarray:
+    as_bytes = np.ascontiguousarray(rows).view(f"V{rows.shape[1] * rows.itemsize}")
+    distinct = np.sort(np.unique(as_bytes, return_index=True)[1])
+    return rows[distinct[evenly_spaced(len(distinct), MAX_SKETCHES)]]
 
 
 def _digests(samples: Sequence[Sample], digest: Callable[[Sample], int]) -> np.ndarray:

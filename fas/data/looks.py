@@ -1,11 +1,13 @@
 """Tells pictures apart by what they show: digests for exact copies, and thumbnails for near ones.
 
 A frame's look is a thumbnail of the whole picture and one of its face; a ready crop has the face's twice.
+Its sketch is 16 fixed mixtures of each thumbnail's 72 values: too few to give a picture back, but they keep distances.
 Differences are root mean squares in grey levels, or shares of the duller thumbnail's contrast.
 """
 
 import hashlib
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +16,7 @@ from PIL import Image
 SIDE = 8  # of a thumbnail's brightness. Its two colour differences have 2 x 2 values each
 GREYS = SIDE * SIDE
 THUMBNAIL = GREYS + 8  # bytes
+SKETCH = 16
 
 LEAST_CONTRAST = 2  # grey levels. A flatter thumbnail says nothing
 COPY_LEVELS = 1.5  # what re-encoding and resizing change
@@ -45,27 +48,51 @@ def thumbnail(image: Image.Image) -> bytes:
     return small.getchannel(0).tobytes() + np.asarray(small.reduce(SIDE // 2))[:, :, 1:].tobytes()
 
 
-def as_array(looks: Sequence[bytes]) -> np.ndarray:
-    """[N, 2, THUMBNAIL]. An unknown look is flat, and so matches nothing."""
-    joined = b"".join(look or bytes(2 * THUMBNAIL) for look in looks)
-    return np.frombuffer(joined, np.uint8).reshape(-1, 2, THUMBNAIL)
+@dataclass(frozen=True)
+class Looks:
+    values: np.ndarray  # [N, 2, THUMBNAIL or SKETCH]: of the pictures, and of the faces
+    contrast: np.ndarray  # [N, 2]
+
+    @classmethod
+    def of(cls, looks: Sequence[bytes]) -> "Looks":
+        """An unknown look is flat, and so matches nothing."""
+        joined = b"".join(look or bytes(2 * THUMBNAIL) for look in looks)
+        values = np.frombuffer(joined, np.uint8).reshape(-1, 2, THUMBNAIL).astype(np.int16) - 128
+        return cls(values, values[:, :, :GREYS].std(2, dtype=np.float32))
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def __getitem__(self, places: np.ndarray | slice) -> "Looks":
+        return Looks(self.values[places], self.contrast[places])
+
+    def sketches(self) -> np.ndarray:
+        """[N, 2, SKETCH + 1] whole numbers, with the contrast last."""
+        bits = np.unpackbits(np.frombuffer(hashlib.shake_128(b"fas").digest(THUMBNAIL * SKETCH // 8), np.uint8))
+        signs = 2 * bits.reshape(THUMBNAIL, SKETCH).astype(np.float32) - 1
+        mixtures = self.values @ signs / np.sqrt(THUMBNAIL, dtype=np.float32)
+        return np.concatenate([mixtures, self.contrast[:, :, None]], 2).round().astype(np.int16)
+
+    @classmethod
+    def of_sketches(cls, sketches: np.ndarray) -> "Looks":
+        return cls(sketches[:, :, :-1], sketches[:, :, -1].astype(np.float32))
 
 
-def similar_pairs(looks: np.ndarray, sides: np.ndarray) -> Pairs:
+def similar_pairs(looks: Looks, sides: np.ndarray) -> Pairs:
     """Among looks of different `sides`. Each is compared with its nearest only, so the time grows as N log N."""
-    pictures, faces = looks[:, 0], looks[:, 1]
-    is_crop = (pictures == faces).all(1)
+    is_crop = (looks.values[:, 0] == looks.values[:, 1]).all(1)
     found = [Pairs(np.zeros(0, int), np.zeros(0, int), np.zeros(0, bool))]
-    for thumbnails in (faces,) if is_crop.all() else (faces, pictures):
-        for leaf in _leaves(thumbnails):
-            first, second = _nearest(thumbnails[leaf], sides[leaf])
+    for part in (1,) if is_crop.all() else (0, 1):
+        values, contrast = looks.values[:, part], looks.contrast[:, part]
+        for leaf in _leaves(values):
+            first, second = _nearest(values[leaf], contrast[leaf], sides[leaf])
             first, second = leaf[first], leaf[second]
             is_near, is_copy = _compare(looks[first], looks[second], is_crop[first] | is_crop[second])
             found.append(Pairs(first[is_near], second[is_near], is_copy[is_near]))
     return Pairs(*map(np.concatenate, zip(*found, strict=True)))
 
 
-def follows_on(looks: np.ndarray) -> np.ndarray:
+def follows_on(looks: Looks) -> np.ndarray:
     """For each look but the first, whether it goes on from the one before, as the next frame of a clip does.
 
     That is only asked of a list that runs like clips: most neighbours show one face, and are far more alike than
@@ -73,43 +100,40 @@ def follows_on(looks: np.ndarray) -> np.ndarray:
     """
     if len(looks) >= SHORTEST_SEQUENCE:
         steps, face_steps = _distances(looks[:-1], looks[1:]).T
-        apart = np.median(_distances(looks, np.roll(looks, len(looks) // 2, axis=0))[:, 0])
+        apart = np.median(_distances(looks, looks[np.roll(np.arange(len(looks)), len(looks) // 2)])[:, 0])
         usual = np.median(steps)
         if usual < apart / 2 and np.median(face_steps) < SAME_FACE:
             return steps < min(LONGEST_STEP, apart / 2, CUT * usual)
     return np.zeros(len(looks) - 1, bool)
 
 
-def _compare(first: np.ndarray, second: np.ndarray, faces_only: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _compare(first: Looks, second: Looks, faces_only: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """For each pair of looks: whether they are near-identical, and whether they are one picture."""
     for looks in (first, second):
-        looks[faces_only, 0] = looks[faces_only, 1]
+        looks.values[faces_only, 0] = looks.values[faces_only, 1]
+        looks.contrast[faces_only, 0] = looks.contrast[faces_only, 1]
     picture, face = _distances(first, second).T
-    change = np.abs(first[:, 0].astype(np.float32) - second[:, 0])
+    change = np.abs(first.values[:, 0].astype(np.float32) - second.values[:, 0])
     is_copy = (np.square(change).mean(1) < COPY_LEVELS**2) & (picture < SAME_POSE)
-    is_still = 2 * (change[:, :GREYS] <= STILL_LEVELS).sum(1) >= GREYS
+    is_still = (change[:, :GREYS] <= STILL_LEVELS).sum(1) >= GREYS // 2  # which a sketch is too short for
     is_same_pose = (picture < SAME_PICTURE) & (face < SAME_POSE)
     is_near = (face < SAME_FACE) & (picture < SAME_SCENE) & (is_copy | is_still | is_same_pose)
     return is_near, is_near & is_copy
 
 
-def _distances(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+def _distances(first: Looks, second: Looks) -> np.ndarray:
     """[N, 2]: between the pictures and between the faces, as shares of their contrast. Infinite if one is flat."""
-    levels = np.sqrt(np.square(first.astype(np.float32) - second).mean(2))
-    contrast = np.minimum(_contrast(first), _contrast(second))
+    levels = np.sqrt(np.square(first.values.astype(np.float32) - second.values).mean(2))
+    contrast = np.minimum(first.contrast, second.contrast)
     return np.where(contrast < LEAST_CONTRAST, np.inf, levels / np.maximum(contrast, LEAST_CONTRAST))
 
 
-def _contrast(thumbnails: np.ndarray) -> np.ndarray:
-    return thumbnails[..., :GREYS].std(-1, dtype=np.float32)
-
-
-def _nearest(thumbnails: np.ndarray, sides: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _nearest(thumbnails: np.ndarray, contrast: np.ndarray, sides: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Pairs of places: each thumbnail with its nearest of other sides, if they could match at all."""
-    values = thumbnails.astype(np.float32) - 128  # whose sums are exact, so that every machine finds the same
+    values = thumbnails.astype(np.float32)  # whose sums are exact, so that every machine forms the same groups
     norms = np.square(values).sum(1)
     squares = norms[:, None] + norms - 2 * (values @ values.T)
-    reach = THUMBNAIL * np.square(SAME_FACE * _contrast(thumbnails))
+    reach = values.shape[1] * np.square(SAME_FACE * contrast)
     is_close = (squares < reach[:, None]) & (sides[:, None] != sides)
     crowded = np.flatnonzero(is_close.sum(1) > NEIGHBOURS)
     if len(crowded):

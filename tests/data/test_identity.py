@@ -9,7 +9,7 @@ from PIL import Image
 
 from fas.data.groups import with_groups
 from fas.data.identity import Match, find_overlap, remember, with_both_labels
-from fas.data.looks import THUMBNAIL, short_digest, similar_pairs, thumbnail
+from fas.data.looks import THUMBNAIL, Looks, short_digest, similar_pairs, thumbnail
 from fas.data.samples import Content, Sample
 from fas.data.splits import split_source
 from tests.support import fas_command
@@ -25,6 +25,10 @@ def moment(seed, shift):
     picture = scene(seed)
     picture.paste(picture.crop((64 + shift, 64, 128 + shift, 128)), (64, 64))
     return picture
+
+
+def shaken(seed):
+    return scene(seed).resize((192, 192), box=(1.5, 0, 192, 192)).point(lambda level: level + 1)
 
 
 def reencoded(picture):
@@ -56,8 +60,8 @@ NAMED = {"domain": "door", "video": "recording-00", "subject": "1"}
         (NAMED, sample(reencoded(scene(0)), video="other"), Match.COPY),
         (NAMED, sample(reencoded(face_of(scene(0))), ready=True), Match.COPY),
         (NAMED, sample(scene(1), **NAMED), Match.RECORDING),
-        (NAMED, sample(moment(0, 7)), Match.NEAR),
-        (NAMED, sample(moment(0, 7), label=1), Match.NONE),
+        (NAMED, sample(shaken(0)), Match.NEAR),
+        (NAMED, sample(shaken(0), label=1), Match.NONE),
         (NAMED, sample(scene(1), domain="Door", subject="1"), Match.PERSON),
         ({"subject": "Ann Lee"}, sample(scene(1), domain="desk", subject="ann lee"), Match.PERSON),
         (NAMED, sample(scene(1), **NAMED | {"domain": "desk"}), Match.NAMESAKE),
@@ -136,7 +140,7 @@ def test_copies_are_found_among_more_looks_than_can_all_be_compared():
     random = np.random.default_rng(0)
     looks = random.integers(10, 240, (6000, 2, THUMBNAIL))
     both = np.concatenate([looks, looks + random.integers(-1, 2, looks.shape)]).astype(np.uint8)
-    pairs = similar_pairs(both, np.arange(len(both)))
+    pairs = similar_pairs(Looks.of([look.tobytes() for look in both]), np.arange(len(both)))
     assert (abs(pairs.first - pairs.second) == 6000).all()
     assert len(np.unique(np.minimum(pairs.first, pairs.second))) == 6000
 
