@@ -31,10 +31,18 @@ class AdaptSettings(Runtime):
     """Images a step. With None, their number follows the data."""
 
 
+@dataclass(frozen=True)
+class TrainFlags(TrainSettings):
+    """How to train."""
+
+    def __post_init__(self) -> None:
+        """Nothing is checked yet: the recipe, and so the method, is settled later."""
+
+
 # Help shows the default recipe. A command's `settings` arrive as a mapping of only those that flags gave.
-Training = Annotated[TrainSettings, tyro.conf.arg(name="")]
+Training = Annotated[TrainFlags, tyro.conf.arg(name="")]
 Adapting = Annotated[AdaptSettings, tyro.conf.arg(name="")]
-_SHOWN = resolve({})
+_SHOWN = TrainFlags(**vars(resolve({})))
 _SHOWN_FOR_ADAPTING = AdaptSettings()
 
 

@@ -1,5 +1,6 @@
 """A run's model file: the trained weights, and all that is needed to use them as they were trained."""
 
+import base64
 import dataclasses
 import os
 import shutil
@@ -8,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import safetensors.numpy
 import torch
 from torch import Tensor
 
@@ -30,7 +32,7 @@ from fas.settings.fields import from_dict
 from fas.settings.recipes import from_format_1
 from fas.settings.training import TrainSettings
 
-SEEN_PREFIX = "seen/"  # no parameter's name holds a slash
+MAX_SEEN = 90_000_000  # bytes: the digests of over two million frames. safetensors allows a header 100 MB
 CALIBRATED = "calibrated"  # begins the source of a threshold that a user set
 _NO_LONGER = ", and no longer the one calibrated for "
 
@@ -74,26 +76,24 @@ class Checkpoint:
         facts["settings"] = dataclasses.asdict(self.settings)
         facts["crop"] = dataclasses.asdict(self.crop)
         facts["backbone"] = self.settings.backbone_name
-        seen = {SEEN_PREFIX + name: torch.tensor(values) for name, values in self.seen.items()}
-        write_tensors(path, self.weights | seen, facts, kind)
+        seen = base64.b64encode(safetensors.numpy.save(self.seen)).decode()
+        if len(seen) <= MAX_SEEN:  # otherwise the run does not know what it saw, and says so
+            facts["seen"] = seen
+        write_tensors(path, self.weights, facts, kind)
 
     @classmethod
     def read(cls, run: str | os.PathLike[str]) -> "Checkpoint":
         """From a run's folder, or from its model file."""
         path = _model_file(Path(run))
-        tensors, facts = read_tensors(path)
+        weights, facts = read_tensors(path)
         try:
             if facts["format"] == 1:
                 facts = _from_format_1(facts)
             return cls(
-                weights={name: tensor for name, tensor in tensors.items() if not name.startswith(SEEN_PREFIX)},
+                weights=weights,
                 settings=from_dict(TrainSettings, facts["settings"]),
                 crop=from_dict(CropSettings, facts["crop"]),
-                seen={
-                    name.removeprefix(SEEN_PREFIX): tensor.numpy()
-                    for name, tensor in tensors.items()
-                    if name.startswith(SEEN_PREFIX)
-                },
+                seen=safetensors.numpy.load(base64.b64decode(facts["seen"])) if "seen" in facts else {},
                 path=path,
                 **{name: facts[name] for name in _FACTS},
             )

@@ -30,7 +30,7 @@ def test_a_run_learns_and_keeps_its_best_checkpoint(trained, crops):
     )
     validation = read_scores(trained / "scores-validation.csv")
     assert facts["threshold"] == eer_threshold(validation) and set(validation.column("domain")) == {"a", "b"}
-    assert all(".adapter_" in name or name.startswith(("head.", "seen/")) for name in weights)
+    assert all(".adapter_" in name or name.startswith("head.") for name in weights)
     found = fas_command("evaluate", trained, crops, "--domain", "c", "--json").json
     assert (found["auc"], found["bonafide"], found["attacks"], found["threshold"]) == (1, 5, 10, facts["threshold"])
 
