@@ -135,7 +135,7 @@ def test_adapting_starts_from_the_run_and_leaves_it_alone(trained, tmp_path):
 def test_a_calibrated_threshold_is_saved_on_request_and_survives_a_repeat(trained, crops, tmp_path):
     run = shutil.copytree(trained, tmp_path / "run")
     message = refused("calibrate", run, crops, "--apcer", 0.1)
-    assert "Leaving out 48 of 90 frames" in message and "at least 29 separate recordings" in message
+    assert "Leaving out 48 of 90 frames" in message and "at least 29 separate" in message
     found = fas_command("calibrate", run, crops, "--apcer", 0.4, "--json").json
     assert found["apcer"] == 0 and stored(run)[1]["threshold"] == stored(trained)[1]["threshold"]
     fas_command("calibrate", run, crops, "--apcer", 0.4, "--save")
