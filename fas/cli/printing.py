@@ -4,10 +4,8 @@ import json
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Literal
 
-from fas.settings.source import Level
-
 if TYPE_CHECKING:
-    from fas.evaluation import Calibration, Evaluation, Scores
+    from fas.evaluation import Calibration, Evaluation
 
 Species = Literal["attack_type", "instrument"]
 
@@ -60,17 +58,3 @@ def _interval(bounds: tuple[float, float] | None) -> str:
     from fas.evaluation.uncertainty import span
 
     return f"95% interval {span(bounds)}" if bounds else ""
-
-
-def print_metrics(
-    scores: "Scores",
-    threshold: float | None,
-    level: Level = "video",
-    species: str = "attack_type",
-    resamples: int = 1000,
-    as_json: bool = False,
-) -> None:
-    """A video's score is the mean of its frames'."""
-    from fas.evaluation import summarise
-
-    print_evaluation(summarise(scores.at(level), threshold, level, species, resamples), as_json)

@@ -1,11 +1,11 @@
-"""fas metrics and fas report."""
+"""fas metrics, fas report and fas compare."""
 
+import dataclasses
 from pathlib import Path
 
-from fas.cli.printing import Species, print_evaluation
-from fas.errors import FasError
-from fas.files import require_distinct
-from fas.settings.source import Level, Polarity, Split
+from fas.cli.parsing import Running, Runtime, Source
+from fas.cli.printing import Species, print_evaluation, print_table
+from fas.settings.source import Level, Polarity, SourceSettings, Split
 
 
 def metrics(
@@ -52,22 +52,60 @@ def metrics(
 
 
 def report(
-    run: Path, /, out: Path | None = None, faces: bool = False, device: str = "auto", weights: str | None = None
+    run: Path,
+    manifest: Path | None = None,
+    /,
+    out: Path | None = None,
+    domain: str | None = None,
+    split: Split | None = None,
+    faces: bool = False,
+    runtime: Running = Runtime(),
+    reading: Source = SourceSettings(),
 ) -> None:
     """Writes one self-contained HTML page about a run.
 
     Args:
         run: A run folder.
+        manifest: New data to report on, prepared or raw.
         out: The page. By default RUN/report.html.
+        domain: Only this domain's rows of the manifest.
+        split: Only these rows of it. By default the test split where there is one, and otherwise all.
         faces: Include pictures of faces. Most data sets forbid sharing them.
-        device: cpu, cuda, cuda:1 and so on.
-        weights: A local file of the backbone's weights, instead of a download.
     """
     from fas.report.page import write_report
-    from fas.runs.processes import choose_device
 
-    if not run.is_dir():
-        raise FasError(f"{run} is not a run folder")
-    require_distinct(out := out or run / "report.html", *run.glob("*.safetensors"))
-    write_report(run, out, choose_device(device), faces, weights)
-    print(out)
+    options = dataclasses.asdict(runtime) | dataclasses.asdict(reading)
+    print(write_report(run, out, data=manifest, domain=domain, split=split, faces=faces, **options))
+
+
+def compare(
+    runs: list[Path],
+    /,
+    out: Path,
+    data: Path | None = None,
+    level: Level | None = None,
+    domain: str | None = None,
+    split: Split | None = None,
+    resamples: int = 1000,
+    runtime: Running = Runtime(),
+    reading: Source = SourceSettings(),
+) -> None:
+    """Compares runs or protocols in one table, as Markdown, LaTeX and CSV, and on one HTML page.
+
+    Args:
+        runs: Run folders or protocol folders. The first is the baseline. Runs that differ only in seed are one entry.
+        out: Folder for comparison.md, .tex, .csv and .html.
+        data: Score every run on this manifest, instead of reading the scores of its own target.
+        level: By default video, or what the protocol reports.
+        domain: Only this domain's rows of --data.
+        split: Only these rows of it. By default the test split where there is one, and otherwise all.
+        resamples: For the intervals. 0 skips them.
+    """
+    from fas.report import comparing
+
+    options = dataclasses.asdict(runtime) | dataclasses.asdict(reading)
+    found = comparing.compare(
+        runs, out, data=data, level=level, domain=domain, split=split, resamples=resamples, **options
+    )
+    print_table(found.rows())
+    print(f"\n{found.caption()}\nThe tables and the page are in {out}")

@@ -10,7 +10,7 @@ from typing import Any
 
 from fas.data.samples import FIELDS, Sample
 from fas.labels import is_whole_number, one_spelling, parse_split, word_label
-from fas.media.stills import is_media
+from fas.media.folders import has_media_suffix
 from fas.tables import Table, read_table
 
 NAME_FIELDS = ("domain", "video", "subject", "attack_type", "instrument")
@@ -41,7 +41,7 @@ def located(table: Table, root: Path | None) -> list[str]:
 def is_list_row(cells: list[str]) -> bool:
     """Either cell is enough, so that a row with a fault is reported, and not taken for a title."""
     path, label = cells
-    return is_media(path) or word_label(label) is not None or is_whole_number(label)
+    return has_media_suffix(path) or word_label(label) is not None or is_whole_number(label)
 
 
 def read_manifest(

@@ -98,11 +98,3 @@ def _joined(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     nodes = offset + second.max() + 1
     links = coo_array((np.ones(len(first)), (first, offset + second)), shape=(nodes, nodes))
     return connected_components(links, directed=False)[1][first]
-
-
-def __getattr__(name: str) -> Any:
-    if name not in ("read_scores", "write_scores"):
-        raise AttributeError(name)
-    import fas.evaluation
-
-    return getattr(fas.evaluation, name)

@@ -1,28 +1,20 @@
 """A protocol's results as Markdown, LaTeX and CSV."""
 
-import re
 import statistics
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from fas.files import write_file
+from fas.protocols.typeset import as_latex, as_markdown, mean, mean_and_spread
 from fas.tables import write_table
 
 Figures = dict[str, float | None]  # of one run, as fractions
 
 LEGEND = (
-    "Deployable: checkpoint and threshold chosen on held-out source subjects. As in the literature: the target's own "
+    "Deployable: checkpoint and threshold chosen without the target. As in the literature: the target's own "
     "EER, which papers call HTER, at the checkpoint that is best on the target."
 )
-_LATEX = {
-    "\\": r"\textbackslash{}",
-    "~": r"\textasciitilde{}",
-    "^": r"\textasciicircum{}",
-    "±": r"$\pm$",
-    "[": "{[}",
-    "*": "{*}",
-}
 
 
 @dataclass(frozen=True)
@@ -62,45 +54,21 @@ class Results:
         quoted = list(dict.fromkeys(name for paper in papers for name in paper))
         rows = [["Fold", *names, *quoted, "Tested", "Population"]]
         for fold, paper in zip(self.folds, papers, strict=True):
-            ours = [_summary([run[name] for run in fold.runs]) for name in names]
-            rows.append(
-                [
-                    fold.name,
-                    *ours,
-                    *(f"{paper[name]:.2f}" if paper else "" for name in quoted),
-                    fold.tested,
-                    fold.fingerprint,
-                ]
-            )
+            ours = [mean_and_spread([run[name] for run in fold.runs]) for name in names]
+            theirs = [f"{paper[name]:.2f}" if paper else "" for name in quoted]
+            rows.append([fold.name, *ours, *theirs, fold.tested, fold.fingerprint])
         seeds = list(zip(*(fold.runs for fold in self.folds), strict=True))
-        means = [_summary([_mean([run[name] for run in runs]) for runs in seeds]) for name in names]
+        means = [mean_and_spread([mean([run[name] for run in runs]) for runs in seeds]) for name in names]
         quoted_means = [
             f"{statistics.mean(paper[name] for paper in papers):.2f}" if all(papers) else "" for name in quoted
         ]
         return [*rows, ["Mean", *means, *quoted_means, "", ""]]
 
     def markdown(self) -> str:
-        def text(cell: str) -> str:
-            return re.sub(r"([\\`*|<>\[\]&~]|(?<![^\W_])_|_(?![^\W_]))", r"\\\1", cell)
-
-        header, *rows = ([text(cell) for cell in row] for row in self.rows())
-        lines = [f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows)]
-        return "\n".join([text(self.caption()), "", *lines, ""])
+        return as_markdown(self.caption(), self.rows())
 
     def latex(self) -> str:
-        def text(cell: str) -> str:
-            return re.sub(r"[\\~^±\[*&%$#_{}]", lambda match: _LATEX.get(match[0], f"\\{match[0]}"), cell)
-
-        header, *rows, mean = (" & ".join(map(text, row)) + r" \\" for row in self.rows())
-        tabular = [rf"\begin{{tabular}}{{l{'r' * (len(self.rows()[0]) - 1)}}}", r"\toprule", header, r"\midrule", *rows]
-        tabular += [r"\midrule", mean, r"\bottomrule", r"\end{tabular}}"]
-        opening = [
-            "% Needs booktabs and graphicx.",
-            r"\begin{table*}",
-            rf"\caption{{{text(self.caption())}}}",
-            r"\resizebox{\textwidth}{!}{%",
-        ]
-        return "\n".join([*opening, *tabular, r"\end{table*}", ""])
+        return as_latex(self.caption(), self.rows(), ends_with_mean=True)
 
     def write(self, folder: Path) -> None:
         write_file(folder / "results.md", self.markdown())
@@ -115,13 +83,3 @@ class Results:
         ]
         names = dict.fromkeys(name for record in records for name in record)
         write_table(folder / "results.csv", {name: [record.get(name) for record in records] for name in names})
-
-
-def _mean(values: list[Any]) -> float | None:
-    return None if None in values else statistics.mean(values)
-
-
-def _summary(values: list[Any]) -> str:
-    if (mean := _mean(values)) is None:
-        return "undefined"
-    return f"{100 * mean:.2f}" + (f" ± {100 * statistics.stdev(values):.2f}" if len(values) > 1 else "")

@@ -1,151 +1,214 @@
 """One self-contained HTML page for a run. It shows no face unless asked: reports get shared."""
 
-import base64
 import dataclasses
-import io
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from html import escape
+import os
+from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-import torch
 import yaml
 from matplotlib.figure import Figure
 
+from fas.data.dataset import manifest_file
+from fas.data.prepare import source_settings
 from fas.data.samples import Sample
-from fas.evaluation import Scores, read_scores
-from fas.evaluation.metrics import Curve, measure, percent
-from fas.files import write_file
+from fas.errors import FasError
+from fas.evaluation import summarise
+from fas.evaluation.metrics import Curve, percent
+from fas.evaluation.uncertainty import span
+from fas.files import adopt, require_distinct, require_replaceable, write_file
 from fas.labels import NAMES
+from fas.media.clips import evenly_spaced
 from fas.media.stills import read_image
-from fas.media.video import evenly_spaced
 from fas.models.base import Model
-from fas.report import plots
+from fas.report import html, plots
 from fas.report.probes import learned_bins, probe
-from fas.runs.checkpoint import TARGET_SCORES, VALIDATION_SCORES, Checkpoint, read_log
+from fas.runs.checkpoint import Checkpoint
+from fas.runs.findings import Findings, new_findings, stored_findings
+from fas.runs.folder import TARGET_SCORES, VALIDATION_SCORES, read_log
+from fas.runs.processes import choose_device
+from fas.runs.scoring import at_level
+from fas.settings.crop import View
+from fas.settings.source import Level, Split
 
-PROBED = 60  # frames of each class, from validation and from the target
+KIND = "report"
+PROBED = 60  # frames of each class, from each part
+VALIDATION, TARGET, GIVEN = "validation", "target", "given data"
 
-STYLE = """
-body { font: 16px/1.5 system-ui, sans-serif; color: #1b1f24; background: white;
-  max-width: 1080px; margin: auto; padding: 1rem }
-h1, p { overflow-wrap: anywhere }
-.figures { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(100%, 420px), 1fr)); gap: 1.5rem }
-figure { margin: 0 } img { width: 100% } figcaption { color: #4a5560; font-size: .9rem }
-.wide, pre { overflow-x: auto } table { border-collapse: collapse; font-variant-numeric: tabular-nums }
-th, td { padding: .25rem .7rem; border-bottom: 1px solid #d8dee4; text-align: right; white-space: nowrap }
-th:first-child, td:first-child { text-align: left }
-.notice { background: #fff4d6; padding: .6rem 1rem; border-radius: 6px }
-"""
-
-
-def _table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
-    def line(tag: str, cells: Sequence[object]) -> str:
-        return f"<tr>{''.join(f'<{tag}>{escape(str(cell))}</{tag}>' for cell in cells)}</tr>"
-
-    return f"<div class=wide><table>{line('th', header)}{''.join(line('td', row) for row in rows)}</table></div>"
-
-
-def _figure(figure: Figure, caption: str) -> str:
-    figure.savefig(picture := io.BytesIO(), format="png", dpi=150)
-    source = f"data:image/png;base64,{base64.b64encode(picture.getvalue()).decode()}"
-    return f'<figure><img alt="{escape(caption)}" src="{source}"><figcaption>{escape(caption)}</figcaption></figure>'
-
-
-def _summary(parts: dict[str, Scores], threshold: float) -> str:
-    rows = []
-    for name, scores in parts.items():
-        for level in ("video", "frame") if any(scores.column("video")) else ("frame",):
-            m = measure(scores.at(level), threshold)
-            rates = map(percent, (m.auc, m.eer, m.hter, m.apcer, m.bpcer, m.acer))
-            rows.append([f"{name}, by {level}", *rates, m.bonafide, m.attacks, m.bonafide_failures + m.attack_failures])
-    return _table(["", "AUC", "EER", "HTER", "APCER", "BPCER", "ACER", "bona fide", "attacks", "no face"], rows)
-
-
-def _errors(parts: dict[str, Scores], threshold: float) -> str:
-    wrong = defaultdict(list)
-    for name, scores in parts.items():
-        for label, value, domain, kind in zip(
-            scores.labels, scores.values, scores.column("domain"), scores.column("attack_type"), strict=True
-        ):
-            if not np.isnan(value):
-                wrong[name, domain, (kind or "attack") if label else "bona fide"].append((value >= threshold) != label)
-    rows = [[*key, len(flags), sum(flags), percent(sum(flags) / len(flags))] for key, flags in sorted(wrong.items())]
-    return _table(["", "domain", "shown", "frames", "wrong", "rate"], rows)
-
-
-def _inside(model: Model, parts: dict[str, Scores], faces: bool) -> Iterator[str]:
-    samples: list[Sample] = []
-    names: list[str] = []
-    for name, scores in parts.items():
-        for label in (0, 1):
-            rows = np.flatnonzero((scores.labels == label) & ~np.isnan(scores.values))
-            paths = [scores.column("path")[int(rows[i])] for i in evenly_spaced(len(rows), PROBED)]
-            samples += [Sample(path, label) for path in paths if Path(path).is_file()]
-            names += [name] * (len(samples) - len(names))
-    if len(samples) < 4:
-        yield "<p>t-SNE and attention maps need the run's validation or target crops, and there are too few here.</p>"
-    else:
-        found, labels = probe(model, samples), np.array([sample.label for sample in samples])
-        yield _figure(plots.embedding(found.features, labels, names), "t-SNE of the class token.")
-        groups = {name: rows for label, name in enumerate(NAMES) if len(rows := np.flatnonzero(labels == label))}
-        means = [(name, found.attention[rows].mean(0), None) for name, rows in groups.items()]
-        yield _figure(plots.attention(means), "The last block's attention, as the mean of each class. Red is high.")
-        if faces:
-            shown = [(name, rows[i]) for name, rows in groups.items() for i in evenly_spaced(len(rows), 2)]
-            columns = [(name, found.attention[row], read_image(samples[row].path)) for name, row in shown]
-            yield _figure(plots.attention(columns), "The same attention on single faces.")
-    if histograms := learned_bins(model):
-        yield _figure(
-            plots.bins(*histograms), "The learned histogram bins: one dot for each channel and bin of each adapter."
-        )
+Parts = dict[str, Findings]
+Place = str | os.PathLike[str]
+Captioned = Iterator[tuple[Figure, str]]
 
 
 def write_report(
-    run: Path, path: Path, device: torch.device, faces: bool = False, weights: str | None = None, notice: str = ""
-) -> None:
-    checkpoint = Checkpoint.read(run)
-    settings, threshold = checkpoint.settings, checkpoint.threshold
-    files = {"validation": run / VALIDATION_SCORES, "target": run / TARGET_SCORES}
-    parts = {name: read_scores(file) for name, file in files.items() if file.exists()}
-    figures = (
-        [_figure(plots.losses(lines, checkpoint.step), "Losses. The auxiliary one is TSR, times lambda.")]
-        if (lines := read_log(run))
-        else []
-    )
-    if curves := {name: curve for name, scores in parts.items() if (curve := Curve(scores)).both_classes}:
-        figures += [
-            _figure(plots.roc(curves), "ROC, by frame."),
-            _figure(plots.det(curves), "DET, by frame. Rates of zero lie on the axes."),
-        ]
-    figures += [
-        _figure(plots.distributions(scores, threshold), f"Scores of the {name} frames.")
-        for name, scores in parts.items()
-    ]
-    inside = _inside(checkpoint.build("auto", "auto", device, weights), parts, faces)
+    run: Place,
+    out: Place | None = None,
+    device: Any = "auto",
+    *,
+    data: Place | None = None,
+    domain: str | None = None,
+    split: Split | None = None,
+    faces: bool = False,
+    notice: str = "",
+    kernels: str = "auto",
+    precision: str = "auto",
+    weights: Place | None = None,
+    **reading: Any,
+) -> Path:
+    """Returns the page's path. The keywords are the flags of `fas report`.
 
-    title = escape(f"fas run: {run.resolve().name}")
-    about = (
-        f"{settings.method} on {settings.backbone_name}, trained on {', '.join(checkpoint.domains)}. "
-        f"The checkpoint is step {checkpoint.step}, and a score of {threshold:.4g} or more is an attack "
-        f"({checkpoint.threshold_source}). "
-        "Validation data chose the checkpoint, so only the target's figures say how the model does on new data."
-    )
-    shared_settings = dataclasses.asdict(dataclasses.replace(settings, weights=None)) | {
-        "crop": dataclasses.asdict(checkpoint.crop)
+    Args:
+        data: a manifest or folder to score, beside what the run scored itself.
+        notice: a warning for the top of the page.
+        reading: how to read `data`, as in `SourceSettings`.
+    """
+    folder = Path(run)
+    if not folder.is_dir():
+        raise FasError(f"{folder} is not a run folder")
+    if data is None and (domain or split):
+        raise FasError("--domain and --split choose rows of a manifest, so they need one")
+    source = source_settings(reading)
+    checkpoint = Checkpoint.read(folder)
+    path = Path(out) if out else folder / "report.html"
+    require_distinct(path, *folder.glob("*.safetensors"), *([manifest_file(data)] if data else []))
+    if out is None and _is_report(path):  # perhaps of format 1, which kept no record of its files
+        adopt(path)
+    require_replaceable(path, KIND)
+    model = checkpoint.build(kernels, precision, choose_device(str(device)), os.fspath(weights) if weights else None)
+    parts = {}
+    for name, file in ((VALIDATION, folder / VALIDATION_SCORES), (TARGET, folder / TARGET_SCORES)):
+        if file.exists():
+            parts[name] = stored_findings(checkpoint, file, check=name == TARGET)
+    if data:
+        parts[GIVEN] = new_findings(checkpoint, model, data, source, domain, split)
+
+    sections = [html.notice(notice)] if notice else []
+    sections += [html.paragraph(_about(checkpoint)), html.heading("Results"), *_results(checkpoint, parts)]
+    if curves := list(_curves(checkpoint, parts, read_log(folder))):
+        sections += [html.heading("Curves"), html.figures(curves)]
+    if parts:
+        sections += [html.heading("Errors by domain and attack type"), _errors(parts, checkpoint.threshold)]
+    if inside := list(_inside(model, checkpoint.settings.view, parts, faces)):
+        sections += [html.heading("Inside the model"), html.figures(inside)]
+    sections += [html.heading("Settings"), html.verbatim(_settings(checkpoint))]
+    write_file(path, html.page(f"fas run: {folder.resolve().name}", sections), KIND)
+    return path
+
+
+def _is_report(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return b"<title>fas run: " in file.read(1000)
+
+
+def _about(checkpoint: Checkpoint) -> str:
+    settings = checkpoint.settings
+    sentences = [f"{settings.method} on {settings.backbone_name}."]
+    if checkpoint.adapted:
+        sentences.append("It was adapted from another run.")
+    if checkpoint.domains:
+        sentences.append(f"It learned from {', '.join(checkpoint.domains)}.")
+    choices = {
+        "validation loss": f"The checkpoint is step {checkpoint.step}, which had the least validation loss.",
+        "last step": f"The checkpoint is the last step, {checkpoint.step}.",
+        "the user's own loop": "Its weights were trained outside fas.",
     }
-    write_file(
-        path,
-        f"""<!doctype html>
-<html lang=en><meta charset=utf-8><meta name=viewport content="width=device-width, initial-scale=1">
-<meta http-equiv=Content-Security-Policy content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
-<title>{title}</title><style>{STYLE}</style>
-<h1>{title}</h1>{f"<p class=notice>{escape(notice)}</p>" if notice else ""}<p>{escape(about)}</p>
-<h2>Results</h2>{_summary(parts, threshold) if parts else "<p>This run has no validation or target scores.</p>"}
-<h2>Curves</h2><div class=figures>{"".join(figures)}</div>
-<h2>Errors by domain and attack type</h2>{_errors(parts, threshold)}
-<h2>Inside the model</h2><div class=figures>{"".join(inside)}</div>
-<h2>Settings</h2><pre>{escape(yaml.safe_dump(shared_settings, sort_keys=False))}</pre></html>
-""",
-    )
+    sentences.append(choices.get(checkpoint.chosen_by, f"The checkpoint is step {checkpoint.step}."))
+    sentences.append(f"A score of {checkpoint.threshold:.4g} or more is an attack ({checkpoint.threshold_source}).")
+    return " ".join(sentences)
+
+
+def _results(checkpoint: Checkpoint, parts: Parts) -> Iterator[str]:
+    if parts:
+        yield _summary(checkpoint, parts)
+    if VALIDATION in parts:
+        yield html.paragraph(
+            "The validation frames come from the domains that were trained on"
+            + (", and chose the checkpoint" if checkpoint.chosen_by == "validation loss" else "")
+            + ", so their figures do not say how the model does on a new camera."
+        )
+    if set(parts) <= {VALIDATION}:
+        yield html.paragraph("This run has no scores of test data. `fas report RUN MANIFEST` adds some.")
+    for name, found in parts.items():
+        if found.never_seen:
+            yield html.paragraph(f"The run never saw the {name}: no picture, recording or named subject is shared.")
+        for caveat in found.caveats:
+            yield html.notice(f"{name.capitalize()}: {caveat}.")
+
+
+def _summary(checkpoint: Checkpoint, parts: Parts) -> str:
+    rows: list[list[object]] = [
+        ["", "AUC", "EER", "HTER", "its 95% interval", "APCER", "BPCER", "ACER", "bona fide", "attacks", "no score"]
+    ]
+    for name, part in parts.items():
+        levels: list[Level] = ["video", "frame"] if any(part.scores.column("video")) else ["frame"]
+        for level in levels:
+            scores = at_level(part.scores, level, checkpoint.settings.decision)
+            found = summarise(
+                scores, checkpoint.threshold, level, resamples=1000 if len(scores.values) < 20_000 else 200
+            )
+            bounds = found.intervals["hter"]
+            row: list[object] = [f"{name}, by {level}", *map(percent, (found.auc, found.eer, found.hter))]
+            row += [span(bounds) if bounds else "", *map(percent, (found.apcer, found.bpcer, found.acer))]
+            rows.append([*row, found.bonafide, found.attacks, found.bonafide_failures + found.attack_failures])
+    return html.table(rows)
+
+
+def _errors(parts: Parts, threshold: float) -> str:
+    shown: Counter[tuple[str, str, str]] = Counter()
+    wrong: Counter[tuple[str, str, str]] = Counter()
+    for name, part in parts.items():
+        scores = part.scores
+        domains = scores.column("domain")
+        kinds = scores.column("attack_type")
+        for row in np.flatnonzero(~np.isnan(scores.values)).tolist():
+            is_attack = bool(scores.labels[row])
+            key = name, domains[row], (kinds[row] or "attack") if is_attack else "bona fide"
+            shown[key] += 1
+            wrong[key] += bool(scores.values[row] >= threshold) != is_attack
+    rows = [[*key, count, wrong[key], percent(wrong[key] / count)] for key, count in sorted(shown.items())]
+    return html.table([["", "domain", "shown", "frames", "wrong", "rate"], *rows])
+
+
+def _curves(checkpoint: Checkpoint, parts: Parts, log: list[dict[str, Any]]) -> Captioned:
+    if log:
+        yield plots.losses(log, checkpoint.step), "The terms of the loss, as weighted and named by the method."
+    every = {name: Curve(part.scores) for name, part in parts.items()}
+    if curves := {name: [curve] for name, curve in every.items() if curve.both_classes}:
+        yield plots.roc(curves), "ROC, by frame."
+        yield plots.det(curves), "DET, by frame. Rates of zero lie on the axes."
+    for name, part in parts.items():
+        yield plots.distributions(part.scores, checkpoint.threshold), f"Scores of the frames of the {name}."
+
+
+def _inside(model: Model, view: View, parts: Parts, faces: bool) -> Captioned:
+    samples: list[Sample] = []
+    names: list[str] = []
+    for name, part in parts.items():
+        for label in range(len(NAMES)):
+            own = [sample for sample in part.samples if sample.label == label]
+            chosen = [Sample(own[place].crop_path(view), label) for place in evenly_spaced(len(own), PROBED)]
+            samples += chosen
+            names += [name] * len(chosen)
+    if len(samples) >= 4:
+        found = probe(model, samples)
+        labels = np.array([sample.label for sample in samples])
+        yield plots.embedding(found.features, labels, names), "t-SNE of the encoder's features."
+        classes = {NAMES[label]: np.flatnonzero(labels == label) for label in np.unique(labels)}
+        means = [(name, found.attention[rows].mean(0), None) for name, rows in classes.items()]
+        yield plots.attention(means), "The last block's attention, as the mean of each class. Red is high."
+        if faces:
+            shown = [(name, rows[place]) for name, rows in classes.items() for place in evenly_spaced(len(rows), 2)]
+            columns = [(name, found.attention[row], read_image(samples[row].path)) for name, row in shown]
+            yield plots.attention(columns), "The same attention on single faces."
+    if histograms := learned_bins(model):
+        yield plots.bins(*histograms), "The learned histogram bins: one dot for each channel and bin of each adapter."
+
+
+def _settings(checkpoint: Checkpoint) -> str:
+    """Without the path of the weights, which may name its owner."""
+    settings = dataclasses.asdict(checkpoint.settings) | {"weights": None, "crop": dataclasses.asdict(checkpoint.crop)}
+    return yaml.safe_dump(settings, sort_keys=False)

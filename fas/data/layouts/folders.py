@@ -10,7 +10,7 @@ from fas.data.samples import Sample, listing
 from fas.errors import FasError, require_choice
 from fas.labels import ATTACK, BONAFIDE, NAMES, name_key, parse_label, parse_split, word_label
 from fas.media.folders import media_files
-from fas.media.stills import is_video
+from fas.media.opening import is_clip
 from fas.progress import log
 
 UNUSED = "unused"
@@ -38,7 +38,7 @@ def class_folders(request: Request) -> list[Sample]:
         files[tuple(name.split("/")[:-1])].append(name)
     if not files:
         raise FasError(f"{source} holds no images or videos")
-    clips = {name for names in files.values() for name in names if is_video(source / name)}
+    clips = {name for names in files.values() for name in names if is_clip(source / name)}
     if request.settings.levels:
         readings = _as_stated(source, files, request.settings.levels, request.settings.bonafide_label)
     else:
