@@ -112,7 +112,7 @@ def calibrate(
 
 
 def _open(checkpoint: Checkpoint, data: PathLike, reading: dict[str, Any]) -> Dataset:
-    return open_dataset([data], source_settings(reading), checkpoint.crop, checkpoint.settings.view)
+    return open_dataset([data], source_settings(reading), checkpoint.crop, checkpoint.settings.view, recrop=True)
 
 
 def _without_trained(data: Dataset, overlap: Overlap) -> Dataset:

@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -17,12 +16,10 @@ from fas.models.base import Model
 from fas.progress import progress_bar
 from fas.runs.decision import decide_clip, decide_frame, probabilities  # noqa: F401
 from fas.runs.inputs import as_floats, load_crops
+from fas.runs.processes import Ranks
 from fas.settings.crop import DecisionSettings, View
 from fas.settings.source import Level
 from fas.threads import prefetched
-
-if TYPE_CHECKING:
-    from fas.runs.processes import Ranks
 
 
 def default_workers(device: torch.device) -> int:
@@ -45,7 +42,7 @@ def margins(model: Model, images: Tensor) -> np.ndarray:
 
 
 def sample_margins(
-    model: Model, samples: Sequence[Sample], view: View = "face", ranks: "Ranks | None" = None
+    model: Model, samples: Sequence[Sample], view: View = "face", ranks: Ranks | None = None
 ) -> np.ndarray:
     """Of each sample's largest face."""
     return _crop_margins(model, [sample.crop_path(view) for sample in samples], ranks)
@@ -56,7 +53,7 @@ def score(
     data: Dataset,
     view: View = "face",
     decision: DecisionSettings = DecisionSettings(),
-    ranks: "Ranks | None" = None,
+    ranks: Ranks | None = None,
 ) -> Scores:
     """The score that `predict` gives each frame, or NaN where it gives none. Frames without a face come last."""
     deciding = [sample.faces[:1] if decision.faces == "largest" else sample.faces for sample in data.samples]
@@ -97,7 +94,7 @@ def as_scores(samples: Sequence[Sample], values: np.ndarray) -> Scores:
     return Scores(np.array([sample.label for sample in samples]), values, columns)
 
 
-def _crop_margins(model: Model, paths: Sequence[str], ranks: "Ranks | None") -> np.ndarray:
+def _crop_margins(model: Model, paths: Sequence[str], ranks: Ranks | None) -> np.ndarray:
     """Each crop is scored once, by one of the ranks, and every rank gets all the results."""
     if model.training:
         model.eval()

@@ -100,3 +100,14 @@ def test_a_score_file_replaces_only_an_earlier_one(trained, crops, tmp_path):
     for domain in "bc":
         fas.evaluate(run, crops, domain=domain, scores=tmp_path / "scores.csv", resamples=0)
         assert set(read_scores(tmp_path / "scores.csv").column("domain")) == {domain}
+
+
+def test_crops_of_another_detector_are_cut_again_while_their_sources_last(trained, files, tmp_path):
+    run = tmp_path / "model.safetensors"
+    dataclasses.replace(Checkpoint.read(trained), crop=CropSettings("mtcnn", size=32)).write(run)
+    raw = shutil.copytree(files, tmp_path / "raw/live").parent
+    data = fas.prepare(raw, out=tmp_path / "data", crop={"size": 32})
+    from_raw, from_prepared = (fas.evaluate(run, each, resamples=0).scores.values for each in (raw, data))
+    np.testing.assert_allclose(np.sort(from_prepared), np.sort(from_raw), atol=1e-5)
+    WALL.save(raw / "live/two.png")
+    assert "will differ a little" in fas_command("evaluate", run, data, "--resamples", 0).err
