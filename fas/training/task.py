@@ -74,7 +74,7 @@ class Task:
 
 def _report(overlap: Overlap, name: str, refuse: bool) -> None:
     is_copy = np.maximum(overlap.trained, overlap.tuned) == Match.EXACT
-    files = sorted({overlap.samples[place].origin for place in np.flatnonzero(is_copy)})
+    files = sorted({overlap.samples[place].origin for place in np.flatnonzero(is_copy).tolist()})
     if files and refuse:
         raise FasError(
             f"{len(files):,} files of the {name} data would be learned from too, themselves or as copies. "
