@@ -1,58 +1,46 @@
-"""Finds faces and cuts them out. Preparation and prediction share this, so both see the same pixels."""
+"""Cuts faces out of a picture, as graphs. Boxes and regions are whole numbers: left, top, right, bottom."""
 
-from pathlib import Path
+from fas.faces import cascade
+from fas.faces.boxes import given_box  # noqa: F401
+from fas.faces.detectors import clamped
+from fas.faces.graph import FLOAT, Value, op
+from fas.faces.resampling import cut, resize
+from fas.settings.crop import CropSettings, View
 
-from PIL import Image
-
-from fas.settings.crop import CropSettings
-
-Box = tuple[int, int, int, int]  # left, top, right, bottom
-
-SMALLEST_FACE = 24  # pixels: what MTCNN's second network sees
-
-
-def load_detector(settings: CropSettings) -> None:
-    """Once, before threads or forked workers would each do it."""
-    find_faces(Image.new("RGB", (32, 32)), settings)
+_STEPS = 1000  # margins count in thousandths, so that no runtime's short floats can move an edge
 
 
-def find_faces(image: Image.Image, settings: CropSettings) -> list[Box]:
-    """Boxes inside the image, the largest first."""
-    if settings.detector == "none":
-        return [(0, 0, *image.size)]
-    from fas.faces.mtcnn import detect
-
-    smallest = max(SMALLEST_FACE, settings.min_face * min(image.size))
-    shrink = int(smallest // SMALLEST_FACE)  # by a whole number, which is quick
-    found = detect(image.reduce(shrink), smallest / shrink)
-    boxes = [box for corners in found if (box := clamped(image, *(corners * shrink).tolist()))]
-    return sorted(boxes, key=lambda box: (box[0] - box[2]) * (box[3] - box[1]))
-
-
-def clamped(image: Image.Image, left: float, top: float, right: float, bottom: float) -> Box | None:
-    """The part of a box that lies in the image, if any does."""
-    box = (max(round(left), 0), max(round(top), 0), min(round(right), image.width), min(round(bottom), image.height))
-    return box if box[0] < box[2] and box[1] < box[3] else None
+def regions(picture: Value, boxes: Value, settings: CropSettings, view: View) -> Value:
+    """[N, 4]: the part of the picture that each face's crop shows."""
+    starts, ends, sides = boxes[:, :2], boxes[:, 2:], cascade.sides(boxes)
+    if view == "context" and settings.has_context:
+        reach = op.ReduceMax(sides, [1]) * round(settings.context * _STEPS)
+        centres = (starts + ends) * _STEPS
+        # A square that is smaller than the box still shows all of it.
+        starts = op.Min(_rounded(centres - reach, 2 * _STEPS), starts)
+        ends = op.Max(_rounded(centres + reach, 2 * _STEPS), ends)
+    else:
+        margins = sides * round(settings.margin * _STEPS)
+        starts, ends = _rounded(starts * _STEPS - margins, _STEPS), _rounded(ends * _STEPS + margins, _STEPS)
+    return clamped(op.Concat(starts, ends, axis=1), picture)
 
 
-def given_box(image: Image.Image, source: str) -> Box | None:
-    """The box that a sample's `box` column stands for. None if there is none, or it is unusable."""
-    if source == "whole":
-        return 0, 0, *image.size
-    if source == "trim":  # CASIA-SURF's black borders
-        return image.getbbox()
-    try:
-        a, b, c, d = map(float, Path(source).read_text().replace(",", " ").split()[:4])
-        if source.endswith("_BB.txt"):  # CelebA-Spoof: x, y, width and height, on a scale of 224
-            across, down = image.width / 224, image.height / 224
-            return clamped(image, a * across, b * down, (a + c) * across, (b + d) * down)
-        return clamped(image, a, b, c, d)
-    except (OSError, ValueError, OverflowError):
-        return None
+def _rounded(numerator: Value, denominator: int) -> Value:
+    """The nearest whole number from 0 up. As in Python, a half goes to the even one."""
+    numerator = op.Max(numerator, 0)
+    odd = op.Mod(numerator // denominator, 2)
+    return (numerator + odd + (denominator // 2 - 1)) // denominator
 
 
-def cut(image: Image.Image, box: Box, settings: CropSettings) -> Image.Image:
-    left, top, right, bottom = box
-    across, down = settings.margin * (right - left), settings.margin * (bottom - top)
-    region = clamped(image, left - across, top - down, right + across, bottom + down)
-    return image.crop(region).resize((settings.size, settings.size), Image.Resampling.BILINEAR)
+def rooms(picture: Value, boxes: Value, settings: CropSettings) -> Value:
+    """[N]: the side of a square as large as what is in view of each face's surroundings, in face boxes."""
+    longer = op.ReduceMax(cascade.sides(boxes), [1], keepdims=0).to(FLOAT)
+    if not settings.has_context:
+        return longer + float("inf")
+    return op.Sqrt(cascade.areas(regions(picture, boxes, settings, "context")).to(FLOAT)) / longer
+
+
+def crop(picture: Value, region: Value, settings: CropSettings, view: View) -> Value:
+    """[size, size, 3] floats with whole values."""
+    is_tight = view == "face" or not settings.has_context
+    return resize(cut(picture, region), settings.size, settings.size, tall=is_tight)

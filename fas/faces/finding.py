@@ -1,22 +1,21 @@
 """From a picture, a still or a clip to its faces and their crops. Preparation and prediction share this."""
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
+import numpy as np
 from PIL import Image
 
-from fas.faces.crops import Box, clamped, cut, find_faces, load_detector
+from fas.faces.boxes import Box, fine_enough, rescaled
+from fas.faces.detectors import DETECTORS
+from fas.faces.sessions import face_graphs
 from fas.media.clips import Clip
 from fas.media.stills import Still
 from fas.settings.crop import VIEWS, CropSettings, View
 
-__all__ = ["FoundFace", "Sighting", "load_detector", "look_at", "look_at_still", "sample_clip"]
-
-LEAST_WIDTH = 40  # pixels. A narrower face shows too little to tell skin from a screen
 NO_FACE = "no face was found"
-TOO_SMALL = f"the face is under {LEAST_WIDTH} pixels wide. Move closer"
+TOO_SMALL = "the face is too small to judge. Move closer"
 
 
 @dataclass(frozen=True)
@@ -35,41 +34,55 @@ class Sighting:
     reason: str | None = None
 
 
+def load_detector(settings: CropSettings) -> None:
+    """Once, before threads or forked workers would each do it."""
+    face_graphs(settings)
+
+
+def find_faces(picture: Image.Image, settings: CropSettings) -> list[Box]:
+    """Every box that the detector gives, the largest first."""
+    return [tuple(box) for box in face_graphs(settings).boxes(np.asarray(picture)).tolist()]
+
+
 def look_at(
     picture: Image.Image, settings: CropSettings, views: Sequence[View] = VIEWS, box: Box | None = None
 ) -> Sighting:
     """`box` is a data set's own, and takes the detector's place."""
-    boxes = [box] if box else find_faces(picture, settings)
-    if not boxes:
-        return Sighting(reason=NO_FACE)
-    if not box and settings.detector != "none" and boxes[0][2] - boxes[0][0] < LEAST_WIDTH:
-        return Sighting(reason=TOO_SMALL)
-    return Sighting(tuple(_face(picture, each, settings, views) for each in boxes))
+    return look_at_still(Still("the picture", picture), settings, views, box)
 
 
 def look_at_still(
     still: Still, settings: CropSettings, views: Sequence[View] = VIEWS, box: Box | None = None
 ) -> Sighting:
-    """As `look_at`, but a large photograph is decoded no finer than its crops need."""
-    return look_at(still.picture(), settings, views, box)
+    """As `look_at`. A large photograph is searched at a smaller scale, and decoded no finer than its crops need."""
+    graphs, detector = face_graphs(settings), DETECTORS[settings.detector]
+    searched = still.picture(None if box else detector.least_side)
+    pixels = {searched.size: np.asarray(searched)}
+    boxes = np.array([box]) if box else graphs.boxes(pixels[searched.size])
+    if not len(boxes):
+        return Sighting(reason=NO_FACE)
+    full_boxes = rescaled(boxes, searched.size, still.size)
+    if not box and full_boxes[0, 2] - full_boxes[0, 0] < detector.least_width:
+        return Sighting(reason=TOO_SMALL)
+
+    def crop(region: np.ndarray, view: View) -> Image.Image:
+        picture = fine_enough(still, searched, region, settings.size)
+        if picture.size not in pixels:
+            pixels[picture.size] = np.asarray(picture)
+        region = rescaled(region, searched.size, picture.size)
+        return Image.fromarray(graphs.crop(pixels[picture.size], region, view))
+
+    rooms, regions = graphs.measure(pixels[searched.size], boxes)
+    faces = []
+    for index, full_box in enumerate(full_boxes.tolist()):
+        inside = _shares(boxes[index], regions["context"][index]) if settings.has_context else (0, 0, 1, 1)
+        crops = {view: crop(regions[view][index], view) for view in views}
+        faces.append(FoundFace(tuple(full_box), float(rooms[index]), inside, crops))
+    return Sighting(tuple(faces))
 
 
-def _face(picture: Image.Image, box: Box, settings: CropSettings, views: Sequence[View]) -> FoundFace:
-    if not settings.has_context:
-        return FoundFace(box, math.inf, (0, 0, 1, 1), dict.fromkeys(views, cut(picture, box, settings)))
-    left, top, right, bottom = box
-    side = max(right - left, bottom - top)
-    x, y, reach = (left + right) / 2, (top + bottom) / 2, settings.context * side / 2
-    region = clamped(picture, x - reach, y - reach, x + reach, y + reach) or box
-    width, height = region[2] - region[0], region[3] - region[1]
-    inside = (left - region[0]) / width, (top - region[1]) / height
-    inside += (right - region[0]) / width, (bottom - region[1]) / height
-    crops: dict[View, Image.Image] = {}
-    if "face" in views:
-        crops["face"] = cut(picture, box, settings)
-    if "context" in views:
-        crops["context"] = picture.crop(region).resize((settings.size,) * 2, Image.Resampling.BILINEAR)
-    return FoundFace(box, math.sqrt(width * height) / side, inside, crops)
+def _shares(box: np.ndarray, region: np.ndarray) -> tuple[float, float, float, float]:
+    return tuple(((box - np.tile(region[:2], 2)) / np.tile(region[2:] - region[:2], 2)).tolist())
 
 
 class HasFaces(Protocol):

@@ -1,88 +1,87 @@
-"""The MTCNN cascade (Zhang et al., 2016), on the three networks and weights of facenet-pytorch.
+"""The MTCNN cascade as published (Zhang et al., 2016), for the runs that were trained on its boxes."""
 
-That package's own cascade spends most of its time resampling in floating point and pooling with channels
-first. Here Pillow resamples bytes, and the networks run channels-last.
-"""
+from collections.abc import Callable
 
-import functools
-from typing import Any
+from fas.faces import cascade
+from fas.faces.graph import DOUBLE, FLOAT, INT64, Value, any_of, descending, double, for_each, op, passing
+from fas.faces.mtcnn_networks import WINDOW, output_network, refining_network
+from fas.faces.resampling import box_taps, cut, reduce, resample
 
-import numpy as np
-import torch
-from PIL import Image
-from torch import Tensor
-from torchvision.ops import nms
-
-WINDOW, STRIDE = 12, 2  # of the first network
-PYRAMID_STEP = 0.709  # halves the area
-THRESHOLDS = (0.6, 0.7, 0.7)
+THRESHOLDS = (0.6, 0.7, 0.7)  # the chance of a face that each network must give
+OVERLAP = 0.7
 
 
-@functools.cache
-def networks() -> tuple[Any, ...]:
-    from facenet_pytorch import ONet, PNet, RNet
+def detect(picture: Value, min_face: float) -> Value:
+    shorter = op.ReduceMin(op.Shape(picture)[:2], keepdims=0)
+    smallest = op.Max(shorter.to(DOUBLE) * double(min_face), double(cascade.SMALLEST_FACE))
+    shrink = op.Floor(smallest / double(cascade.SMALLEST_FACE))
+    picture = reduce(picture, shrink.to(INT64))
 
-    with torch.random.fork_rng([]), torch.inference_mode(False):  # building them draws start values
-        return tuple(
-            net().eval().requires_grad_(False).to(memory_format=torch.channels_last) for net in (PNet, RNet, ONet)
-        )
-
-
-def _pixels(images: list[Image.Image]) -> Tensor:
-    stacked = np.stack([np.asarray(image) for image in images])
-    return torch.from_numpy((stacked - np.float32(127.5)) / 128).permute(0, 3, 1, 2)
-
-
-def _shifted(boxes: Tensor, shifts: Tensor) -> Tensor:
-    return boxes + shifts * (boxes[:, 2:] - boxes[:, :2]).repeat(1, 2)
+    boxes, proposed = _propose(picture, smallest / shrink, cascade.level_count(min_face))
+    squares, shifts, logits, refined = _refine(picture, boxes, refining_network, 24, THRESHOLDS[1])
+    boxes = cascade.shifted(squares, shifts)[cascade.best(squares, logits, OVERLAP)]
+    squares, shifts, logits, confirmed = _refine(picture, boxes, output_network, 48, THRESHOLDS[2])
+    boxes = cascade.shifted(squares, shifts)[descending(logits)]
+    return cascade.distinct(boxes, OVERLAP) * shrink.to(FLOAT) * (proposed & refined & confirmed).to(FLOAT)
 
 
-def _propose(image: Image.Image, smallest: float) -> Tensor:
-    """Slides the first network over a pyramid of the image."""
-    found, scale = [torch.empty(0, 9)], WINDOW / smallest
-    while min(image.size) * scale >= WINDOW:
-        level = image.resize((round(image.width * scale), round(image.height * scale)), Image.Resampling.BOX)
-        shifts, chances = (output[0].numpy() for output in networks()[0](_pixels([level])))
-        rows, columns = np.nonzero(chances[1] >= THRESHOLDS[0])
-        corners = STRIDE * np.stack([columns, rows], 1)
-        boxes = np.hstack([corners, corners + WINDOW]) * np.tile(np.divide(image.size, level.size), 2)
-        each = torch.from_numpy(np.column_stack([boxes, chances[1, rows, columns], shifts[:, rows, columns].T])).float()
-        found.append(each[nms(each[:, :4], each[:, 4], 0.5)])
-        scale *= PYRAMID_STEP
-    each = torch.cat(found)
-    each = each[nms(each[:, :4], each[:, 4], 0.7)]
-    return _shifted(each[:, :4], each[:, 5:])
+def _scaled(pixels: Value) -> Value:
+    return (op.Transpose(pixels, perm=[0, 3, 1, 2]) - 127.5) / 128.0
 
 
-def _refine(image: Image.Image, boxes: Tensor, stage: int) -> Tensor:
-    """Shows the square around each box to the next network. Returns those that pass, the surest first."""
-    centres, reach = (boxes[:, :2] + boxes[:, 2:]) / 2, (boxes[:, 2:] - boxes[:, :2]).amax(1, keepdim=True) / 2
-    squares = torch.cat([centres - reach, centres + reach], 1)
-    inside = squares.clamp(min=0).minimum(torch.tensor(image.size).repeat(2))
-    usable = (inside[:, 2:] - inside[:, :2] >= 1).all(1)
-    if not usable.any():
-        return boxes[:0]
-    size, squares = (24 * stage,) * 2, squares[usable]
-    patches = [image.resize(size, Image.Resampling.BOX, tuple(box)) for box in inside[usable].tolist()]
-    shifts, *_, chances = networks()[stage](_pixels(patches))
-    passed = chances[:, 1] > THRESHOLDS[stage]
-    squares, shifts, chances = squares[passed], shifts[passed], chances[passed, 1]
-    kept = nms(squares, chances, 0.7) if stage == 1 else chances.argsort(descending=True, stable=True)
-    return _shifted(squares[kept], shifts[kept])
+def _propose(picture: Value, smallest: Value, levels: int) -> tuple[Value, Value]:
+    """Slides the first network over a pyramid of the picture. Returns boxes, and whether any passed."""
+    extent = op.Shape(picture)[[1, 0]]
+    scale = double(WINDOW) / smallest
+    half = _more_than_half(picture)
+    least = cascade.logit(THRESHOLDS[0])
+    found, passed = [], []
+    for _ in range(levels):
+        exact = extent.to(DOUBLE) * scale
+        size = op.Max(op.Round(exact).to(INT64), WINDOW)
+        across, down = (box_taps(extent[axis], extent[axis] * 0, extent[axis], size[axis]) for axis in (0, 1))
+        level = _scaled(resample(picture, across, down)[None])
+        rows = cascade.best_proposals(cascade.proposals(level, extent.to(FLOAT), least), half)
+        holds_a_window = op.ReduceMin(exact, keepdims=0) >= double(WINDOW)
+        found.append(rows)
+        passed.append((rows[:, 8] >= least) & holds_a_window)
+        scale = scale * double(cascade.PYRAMID_STEP)
+    mask = op.Concat(*passed, axis=0)
+    rows = cascade.best_proposals(op.Concat(*found, axis=0)[passing(mask)], OVERLAP)
+    return cascade.shifted(rows[:, :4], rows[:, 4:8]), any_of(mask)
 
 
-@torch.inference_mode()
-@torch.autocast("cpu", enabled=False)
-def detect(image: Image.Image, smallest: float) -> list[np.ndarray]:
-    """Boxes as left, top, right and bottom, of faces from `smallest` pixels up. They may reach past the image."""
-    faces: list[np.ndarray] = []
-    for box in _refine(image, _refine(image, _propose(image, smallest), 1), 2).numpy():
-        if all(_overlap(box, other) <= 0.7 for other in faces):
-            faces.append(box)
-    return faces
+def _more_than_half(picture: Value) -> Value:
+    """The threshold of overlap under which two windows that share exactly half both stay, as neighbours often do.
+
+    onnxruntime keeps such a pair and OpenVINO does not, so the graph tries one.
+    """
+    logits = picture[0, 0, :2].to(FLOAT)[None, None]  # any will do, but OpenVINO fails on constants here
+    kept = op.NonMaxSuppression([[[0.0, 0.0, 1.0, 1.0], [0.0, 0.0, 1.0, 2.0]]], logits + 1.0, [2], [0.5])
+    return op.Where(op.Shape(kept)[0] > 1, 0.5, 0.5 + 2**-24)
 
 
-def _overlap(first: np.ndarray, second: np.ndarray) -> float:
-    """As a share of the smaller box, so that a box inside another counts as the same face."""
-    shared = (np.minimum(first[2:], second[2:]) - np.maximum(first[:2], second[:2])).clip(0).prod()
-    return float(shared / max(1, min((box[2:] - box[:2]).prod() for box in (first, second))))
+def _refine(
+    picture: Value, boxes: Value, network: Callable[[Value], tuple[Value, Value]], side: int, threshold: float
+) -> tuple[Value, Value, Value, Value]:
+    """Shows the square around each box to a network. Returns the squares that pass, their shifts and logits,
+    and whether any did.
+    """
+    extent = op.Shape(picture)[[1, 0]]
+    squares = cascade.squares(boxes)
+    inside = op.Min(op.Relu(squares), op.Tile(extent, [2]).to(FLOAT))
+    lengths = cascade.sides(inside)
+    usable = op.Min(lengths[:, 0], lengths[:, 1]) >= 1.0
+    inside = op.Where(usable[:, None], inside, [0.0, 0.0, 1.0, 1.0])
+
+    def patch(box: Value) -> Value:
+        start = op.Floor(box[:2])
+        part = cut(picture, op.Concat(start, op.Floor(box[2:]) + 2.0, axis=0).to(INT64))
+        size, within = op.Shape(part)[[1, 0]], box - op.Tile(start, [2])
+        across, down = (box_taps(size[axis], within[axis], within[axis + 2], op.Identity(side)) for axis in (0, 1))
+        return op.Reshape(resample(part, across, down), [side, side, 3])
+
+    shifts, logits = network(_scaled(for_each(inside, patch, [side, side, 3])))
+    passed = usable & (logits > cascade.logit(threshold))
+    kept = passing(passed)
+    return squares[kept], shifts[kept], logits[kept], any_of(passed)

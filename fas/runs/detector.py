@@ -12,7 +12,8 @@ import torch
 from PIL import Image, ImageDraw
 
 from fas.errors import FasError
-from fas.faces.crops import Box, cut, find_faces, load_detector
+from fas.faces.boxes import Box
+from fas.faces.finding import load_detector, look_at
 from fas.media.camera import fresh_frames
 from fas.media.stills import as_rgb, is_video, model_input, read_image
 from fas.media.video import all_frames, spaced_frames
@@ -133,7 +134,8 @@ class Detector:
                 "This run was trained on ready crops, so each input is taken whole as a face. None is looked for"
             )
         size = self.model.encoder.image_size
-        return [(box, model_input(cut(image, box, self.crop), size)) for box in find_faces(image, self.crop)]
+        view = self.checkpoint.settings.view
+        return [(face.box, model_input(face.crops[view], size)) for face in look_at(image, self.crop, [view]).faces]
 
     def _verdict(self, score: float) -> Verdict:
         return "bonafide" if score < self.threshold else "attack"

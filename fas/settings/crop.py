@@ -13,8 +13,8 @@ VIEWS: tuple[View, ...] = ("face", "context")
 class CropSettings(Checked):
     """How a frame becomes a face crop. A run carries them, and crops new frames alike."""
 
-    detector: Literal["mtcnn", "none"] = "mtcnn"
-    """With none, the images are taken to be face crops already."""
+    detector: Literal["mtcnn-v2", "mtcnn", "none"] = "mtcnn-v2"
+    """mtcnn is the published cascade. With none, the images are taken to be face crops already."""
     margin: float = within(0, 2, 0.0)
     """Added on each side of the face's box, as a share of its size."""
     context: float = within(0, 5, 2.4)
