@@ -1,6 +1,7 @@
 """Crops of format 1. They are named after their sources' paths, and nothing records what they show."""
 
 import base64
+import contextlib
 import hashlib
 import os
 from collections.abc import Sequence
@@ -48,13 +49,16 @@ def read_contents(paths: Sequence[str], folder: Path) -> list[Content | None]:
     known = {file: (pixels, base64.b64decode(look)) for file, pixels, look in read_journal(journal)}
     stamps = [stamp(path) for path in paths]
     unread = {file: path for file, path in zip(stamps, paths, strict=True) if file not in known}
-    if unread:
-        with appending(journal) as add, progress_bar("Reading", len(unread), "crops") as advance:
-            for file, found in zip(unread, prefetched(_describe, unread.values(), cpu_count()), strict=True):
-                if found:
-                    known[file] = found
-                    add(file, found[0], base64.b64encode(found[1]).decode())
-                advance()
+    read = {}
+    with progress_bar("Reading", len(unread), "crops") as advance:
+        for file, found in zip(unread, prefetched(_describe, unread.values(), cpu_count()), strict=True):
+            if found:
+                read[file] = found
+            advance()
+    known |= read
+    with contextlib.suppress(FasError), appending(journal) as add:  # a read-only cache only costs time
+        for file, (pixels, look) in read.items():
+            add(file, pixels, base64.b64encode(look).decode())
     contents: list[Content | None] = []
     for file in stamps:
         pixels, look = known.get(file, (0, b""))
