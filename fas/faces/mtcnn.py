@@ -18,10 +18,10 @@ def detect(picture: Value, min_face: float) -> Value:
     picture = reduce(picture, shrink.to(INT64))
 
     boxes, proposed = _propose(picture, smallest / shrink, cascade.level_count(min_face))
-    squares, shifts, logits, refined = _refine(picture, boxes, refining_network, 24, THRESHOLDS[1])
-    boxes = cascade.shifted(squares, shifts)[cascade.best(squares, logits, OVERLAP)]
-    squares, shifts, logits, confirmed = _refine(picture, boxes, output_network, 48, THRESHOLDS[2])
-    boxes = cascade.shifted(squares, shifts)[descending(logits)]
+    squares, shifts, chances, refined = _refine(picture, boxes, refining_network, 24, THRESHOLDS[1])
+    boxes = cascade.shifted(squares, shifts)[cascade.best(squares, chances, OVERLAP)]
+    squares, shifts, chances, confirmed = _refine(picture, boxes, output_network, 48, THRESHOLDS[2])
+    boxes = cascade.shifted(squares, shifts)[descending(chances)]
     return cascade.distinct(boxes, OVERLAP) * shrink.to(FLOAT) * (proposed & refined & confirmed).to(FLOAT)
 
 
@@ -64,7 +64,7 @@ def _more_than_half(picture: Value) -> Value:
 def _refine(
     picture: Value, boxes: Value, network: Callable[[Value], tuple[Value, Value]], side: int, threshold: float
 ) -> tuple[Value, Value, Value, Value]:
-    """Shows the square around each box to a network. Returns the squares that pass, their shifts and logits,
+    """Shows the square around each box to a network. Returns the squares that pass, their shifts and chances,
     and whether any did.
     """
     extent = op.Shape(picture)[[1, 0]]
@@ -84,4 +84,5 @@ def _refine(
     shifts, logits = network(_scaled(for_each(inside, patch, [side, side, 3])))
     passed = usable & (logits > cascade.logit(threshold))
     kept = passing(passed)
-    return squares[kept], shifts[kept], logits[kept], any_of(passed)
+    chances = op.Reciprocal(op.Exp(op.Neg(logits)) + 1.0)  # in float32, where the surest boxes tie
+    return squares[kept], shifts[kept], chances[kept], any_of(passed)
