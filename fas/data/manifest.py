@@ -44,14 +44,26 @@ def is_list_row(cells: list[str]) -> bool:
     return has_media_suffix(path) or word_label(label) is not None or is_whole_number(label)
 
 
+def _is_foreign(name: str, table: Table) -> bool:
+    """Users have columns named source and box too, for a camera or for coordinates."""
+    cells = table.columns.get(name, ())
+    if name == "source":
+        return any(cells) and not any(cell.startswith("/") for cell in cells)
+    if name == "box":
+        return any(cells) and not any(cell in ("whole", "trim") or cell.endswith(".txt") for cell in cells)
+    return False
+
+
 def read_manifest(
     path: Path, root: Path | None = None, bonafide_label: int | None = None, explain: bool = False
 ) -> list[Sample]:
     """A table with a header, or a list of `path label` lines. `explain` logs how its columns were understood."""
     table = read_table(path, ("path", "label"), is_row=is_list_row)
+    used = [name for name in FIELDS if not _is_foreign(name, table)]
     if explain:
-        table.explain(FIELDS)
-    columns: dict[str, Sequence[Any]] = {name: table.column(name) for name in FIELDS}
+        table.explain(used)
+    empty = [""] * len(table.lines)
+    columns: dict[str, Sequence[Any]] = {name: table.column(name) if name in used else empty for name in FIELDS}
     columns["path"] = located(table, root)
     columns["label"] = table.labels(bonafide_label)
     columns["split"] = table.translate("split", parse_split)

@@ -52,7 +52,7 @@ def write_scores(path: File, scores: Scores, bob: bool = False, kind: str = "sco
     }
     if any(scores.column("group")):
         columns["group"] = scores.column("group")
-    write_table(Path(path), columns, kind)  # type: ignore[arg-type]
+    write_table(Path(path), columns, kind)
 
 
 def summarise_file(
@@ -148,6 +148,8 @@ def _read(path: Path, bonafide_label: int | None, high: Polarity | None) -> tupl
                 f"{path} has no header line with the columns label and score. Nor is it in bob's four columns, "
                 "where a bona fide row's first two are equal"
             )
+    if any(table.columns.get("group", ())):
+        log.info(f"{path}: for the intervals, rows that share a group count as one person")
     negated = high == "bonafide" if high else from_bob
     if from_bob and not high:
         log.info(f"{path} is in bob's form, so a high score means bona fide")

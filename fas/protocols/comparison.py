@@ -52,16 +52,18 @@ class Comparison:
         )
 
     def rows(self) -> list[list[str]]:
-        header = ["Tested on", "Entry", "Seeds", *map(str.upper, FIGURES), "Bona fide / attack"]
-        rows = [[*header, "HTER difference", "95% interval", "Better / worse / paired"]]
+        others = FIGURES[1:]
+        paired = ["HTER difference", "95% interval", "Better / worse / paired"]
+        rows = [["Tested on", "Entry", "Seeds", "HTER", *paired, *map(str.upper, others), "Bona fide / attack"]]
         for line in self.lines:
-            figures = [mean_and_spread(line.figure(name)) for name in FIGURES]
+            hter, *figures = (mean_and_spread(line.figure(name)) for name in FIGURES)
             counts = f"{line.metrics[0].bonafide:,} / {line.metrics[0].attacks:,}"
             counts += "" if line.same_population else " (differs)"
-            rows.append([line.fold, line.entry, str(len(line.metrics)), *figures, counts, *_paired(line.difference)])
-        for entry, seeds in self.means.items():
-            figures = [mean_and_spread(seeds[name]) for name in FIGURES]
-            rows.append([MEAN, entry, str(len(seeds["hter"])), *figures, "", "", "", ""])
+            seeds = str(len(line.metrics))
+            rows.append([line.fold, line.entry, seeds, hter, *_paired(line.difference), *figures, counts])
+        for entry, means in self.means.items():
+            hter, *figures = (mean_and_spread(means[name]) for name in FIGURES)
+            rows.append([MEAN, entry, str(len(means["hter"])), hter, *_paired(None), *figures, ""])
         return rows
 
     def markdown(self) -> str:

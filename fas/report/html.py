@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 
 STYLE = """
 body { font: 16px/1.5 system-ui, sans-serif; color: #1b1f24; background: white;
-  max-width: 1080px; margin: auto; padding: 1rem }
+  max-width: 1260px; margin: auto; padding: 1rem }
 h1, p, figcaption { overflow-wrap: anywhere }
 .figures { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(100%, 420px), 1fr)); gap: 1.5rem }
 figure { margin: 0 } img { width: 100% } figcaption { color: #4a5560; font-size: .9rem }

@@ -126,7 +126,7 @@ def _results(checkpoint: Checkpoint, parts: Parts) -> Iterator[str]:
         yield _summary(checkpoint, parts)
     if VALIDATION in parts:
         yield html.paragraph(
-            "The validation frames come from the domains that were trained on"
+            "The validation frames were set aside from the source data"
             + (", and chose the checkpoint" if checkpoint.chosen_by == "validation loss" else "")
             + ", so their figures do not say how the model does on a new camera."
         )
@@ -181,7 +181,7 @@ def _curves(checkpoint: Checkpoint, parts: Parts, log: list[dict[str, Any]]) -> 
         yield plots.roc(curves), "ROC, by frame."
         yield plots.det(curves), "DET, by frame. Rates of zero lie on the axes."
     for name, part in parts.items():
-        yield plots.distributions(part.scores, checkpoint.threshold), f"Scores of the frames of the {name}."
+        yield plots.distributions(part.scores, checkpoint.threshold), f"Scores of each frame: {name}."
 
 
 def _inside(model: Model, view: View, parts: Parts, faces: bool) -> Captioned:

@@ -123,10 +123,10 @@ def test_a_list_with_a_stated_polarity(tmp_path, text):
 
 def test_synonyms_and_unused_columns_are_named(tmp_path, caplog):
     caplog.set_level("INFO", "fas")
-    text = ",path,label,Person,group,clip,video,lighting,\n0,a,live,Sum,A,1,v,dim,x\n"
+    text = ",path,label,Person,group,clip,video,source,\n0,a,live,Sum,A,1,v,web,x\n"
     assert read(tmp_path, text, explain=True) == [Sample(f"{tmp_path}/a", 0, video="v", subject="Sum")]
     assert "'Person' as the subject" in caplog.text
-    assert "not used: 'group', 'clip', 'lighting', 'column_9'" in caplog.text
+    assert "not used: 'group', 'clip', 'source', 'column_9'" in caplog.text
 
 
 def test_letter_case_splits_nothing_within_or_across_manifests(tmp_path):

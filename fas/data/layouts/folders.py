@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from fas.data.layouts.layout import Request
 from fas.data.layouts.names import attack_type_in, label_in, names_a_person, roboflow_video, says_nothing, split_in
@@ -48,7 +49,8 @@ def class_folders(request: Request) -> list[Sample]:
         reading = readings[folder]
         if len(set(reading.values["split"])) > 1:
             raise _ambiguous(source, folder, "it names two splits")
-        fields = {role: reading.value(role) for role in ("domain", "split", "subject", "attack_type", "instrument")}
+        roles = ("domain", "split", "subject", "attack_type", "instrument")
+        fields: dict[str, Any] = {role: reading.value(role) for role in roles}
         for name in names:
             samples.append(Sample(f"{source}/{name}", reading.label, video=_video(name, reading, clips), **fields))
     _explain(source, files, readings)

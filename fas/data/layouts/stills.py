@@ -79,7 +79,7 @@ def _nuaa_lists(root: Path, samples: list[Sample]) -> list[Sample]:
     form = present[0]
     if len(present) > 1:
         log.info(f"NUAA is here in {len(present)} forms of the same pictures. Using Client{form} and Imposter{form}")
-    splits = {}
+    splits: dict[tuple[str, str], str] = {}
     for role in ("Client", "Imposter"):
         for split in ("train", "test"):
             for path in find_lists(root, f"{role.lower()}_{split}_{form.lower()}.txt"):

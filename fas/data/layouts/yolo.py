@@ -45,8 +45,8 @@ def yolo(request: Request) -> list[Sample]:
     classes = _classes(config_path, config, request.settings.bonafide_label)
     root = (request.settings.root or config_path.parent).resolve()
     samples = []
-    empty = []
-    mixed = []
+    empty: list[str] = []
+    mixed: list[str] = []
     for image, split in _images(root, config_path, config).items():
         boxes = _boxes(Path(image), classes, config_path)
         labels = {label for label, _ in boxes}
