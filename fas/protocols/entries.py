@@ -17,7 +17,7 @@ from fas.progress import log
 from fas.protocols.folds import PROTOCOLS
 from fas.runs.checkpoint import Checkpoint
 from fas.runs.findings import Findings, stored_findings
-from fas.runs.folder import MODEL, TARGET_SCORES
+from fas.runs.folder import MODEL, TARGET_SCORES, VALIDATION_SCORES
 from fas.settings.crop import DecisionSettings
 from fas.settings.source import Level
 
@@ -102,14 +102,20 @@ def _experiment(checkpoint: Checkpoint, fold: str) -> str:
     return repr((_entry("", checkpoint).settings, checkpoint.domains, checkpoint.threshold_source, pictures, fold))
 
 
-def _trial(checkpoint: Checkpoint, scorer: Scorer | None) -> Trial:
+def _stored(checkpoint: Checkpoint) -> Findings:
     assert checkpoint.path
-    file = checkpoint.path.with_name(TARGET_SCORES)
-    if scorer is None and not file.is_file():
-        raise FasError(
-            f"{file.parent} has no scores of a target or a test split. Name the data to compare on with --data"
-        )
-    found = scorer(checkpoint) if scorer else stored_findings(checkpoint, file)
+    folder = checkpoint.path.parent
+    if (folder / TARGET_SCORES).is_file():
+        return stored_findings(checkpoint, folder / TARGET_SCORES)
+    if not (folder / VALIDATION_SCORES).is_file():
+        raise FasError(f"{folder} has no scores of a target or a test split. Name the data to compare on with --data")
+    found = stored_findings(checkpoint, folder / VALIDATION_SCORES, check=False)
+    caveat = "It has no test data, so these are its validation figures, which are too good. Name new data with --data"
+    return dataclasses.replace(found, caveats=[caveat])
+
+
+def _trial(checkpoint: Checkpoint, scorer: Scorer | None) -> Trial:
+    found = scorer(checkpoint) if scorer else _stored(checkpoint)
     return Trial(
         seed=checkpoint.settings.seed,
         threshold=checkpoint.threshold,

@@ -86,6 +86,8 @@ def test_it_says_when_the_populations_differ(trained, crops, new_data, tmp_path)
     assert "scored 12 videos and run 15, of which 12 are shared" in found.warnings[0]
     assert found.lines[1].difference.hter == 0
     (fewer / "scores-target.csv").unlink()
+    assert "its validation figures" in compare([fewer], tmp_path / "out").warnings[0]
+    (fewer / "scores-validation.csv").unlink()
     assert "--data" in refused("compare", trained, fewer, "--out", tmp_path / "out")
     found = compare([trained, fewer], tmp_path / "out", data=new_data)
     assert not found.warnings and found.lines[1].difference.pairs == 6
