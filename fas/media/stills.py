@@ -15,7 +15,6 @@ from PIL import ExifTags, Image, ImageChops
 from fas.errors import FasError
 from fas.media import heif, png
 from fas.media.colour import Encoding
-from fas.media.folders import has_media_suffix
 from fas.media.formats import HEAD, STILL_FORMATS, format_of
 from fas.media.origins import Origin, origin_of, unreadable
 from fas.media.pictures import as_shown, upright_size
@@ -172,7 +171,3 @@ VIDEO_SUFFIXES = (".mp4", ".mov", ".avi", ".mkv", ".webm", ".m4v", ".mpg", ".mpe
 
 def is_video(path: object) -> bool:
     return str(path).lower().endswith(VIDEO_SUFFIXES)
-
-
-def is_media(path: object) -> bool:
-    return has_media_suffix(str(path))
