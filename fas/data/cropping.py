@@ -1,10 +1,10 @@
 """Turns files into face crops on disk, in worker processes."""
 
+import math
 import multiprocessing
 import os
 import signal
 import threading
-import zlib
 from collections import deque
 from collections.abc import Generator, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor
@@ -13,13 +13,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 from PIL import Image
 
+from fas.data.encoding import as_png
 from fas.data.looks import short_digest, thumbnail
 from fas.data.samples import StoredFace, crop_path
 from fas.errors import FasError
-from fas.faces.crops import given_box
-from fas.faces.finding import FoundFace, load_detector, look_at, look_at_still, sample_clip
+from fas.faces.boxes import given_box
+from fas.faces.detectors import DETECTORS
+from fas.faces.finding import FoundFace, load_detector, look_at_still, sample_clip
 from fas.media.opening import open_media
 from fas.media.stills import Still
 from fas.settings.crop import VIEWS, CropSettings, View
@@ -69,9 +72,9 @@ class FileRecord:
 
 class _Seen(NamedTuple):
     faces: tuple[FoundFace, ...]
-    reason: str | None
-    picture_look: bytes
-    redetected: bool
+    reason: str | None = None
+    picture_look: bytes = b""  # empty for a ready crop
+    redetected: bool = False
 
 
 def part_name(key: str, part: int) -> str:
@@ -94,7 +97,9 @@ class Cropper:
             if isinstance(media, Still):
                 seen, damage = [(0, self._look(media, job.box))], ""
             else:
-                seen = sample_clip(media, self.settings.frames, lambda picture: self._look(picture, job.box))
+                seen = sample_clip(
+                    media, self.settings.frames, lambda frame: self._look(Still(job.path, frame), job.box)
+                )
                 damage = media.damage
         except FasError as error:
             return FileRecord(error=str(error))
@@ -102,15 +107,15 @@ class Cropper:
         redetected = any(found.redetected for _, found in seen)
         return FileRecord(frames, not isinstance(media, Still), damage, redetected)
 
-    def _look(self, media: Still | Image.Image, box_source: str) -> _Seen:
-        picture = media.picture() if isinstance(media, Still) else media
+    def _look(self, still: Still, box_source: str) -> _Seen:
+        """A box is of the picture at full scale. Without one, the scale that the detector decodes will do."""
+        picture = still.picture(None if box_source else DETECTORS[self.settings.detector].least_side)
         box = given_box(picture, box_source) if box_source else None
-        views = _views(self._has_context(box_source))
-        if isinstance(media, Still):
-            sighting = look_at_still(media, self.settings, views, box)
-        else:
-            sighting = look_at(media, self.settings, views, box)
         is_crop = box_source in READY or self.settings.detector == "none"
+        if box_source == "whole" or (is_crop and not box_source):  # nothing to find or to cut
+            crop = picture.resize((self.settings.size,) * 2, Image.Resampling.BILINEAR)
+            return _Seen((FoundFace((0, 0, *picture.size), math.inf, (0, 0, 1, 1), {"face": crop}),))
+        sighting = look_at_still(still, self.settings, _views(self._has_context(box_source)), box)
         picture_look = b"" if is_crop else thumbnail(picture)
         return _Seen(sighting.faces, sighting.reason, picture_look, bool(box_source) and not box)
 
@@ -136,11 +141,9 @@ class Cropper:
     def _write(self, crop: Image.Image, path: Path, overwrite: bool) -> None:
         if not overwrite and path.exists():
             return
-        # Run-length coding gives smaller files, but a format 1 run knows its crops by their sizes.
-        strategy = zlib.Z_RLE if self.settings.has_context else -1
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
-            crop.save(path, "PNG", compress_level=1, compress_type=strategy, icc_profile=None)
+            path.write_bytes(as_png(np.asarray(crop)))
         except OSError as error:
             raise FasError(f"could not write {path}: {error.strerror or error}") from error
 
@@ -150,8 +153,7 @@ def crop_files(
 ) -> Generator[FileRecord, None, None]:
     """A record for each job in turn, once its crops are written."""
     workers = min(workers, len(jobs))
-    if any(job.box not in READY for job in jobs):
-        load_detector(settings)
+    load_detector(settings)
     if workers <= 1:
         yield from map(Cropper(folder, settings, threads=0), jobs)
         return

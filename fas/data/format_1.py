@@ -3,6 +3,7 @@
 import base64
 import contextlib
 import hashlib
+import io
 import os
 from collections.abc import Sequence
 from dataclasses import replace
@@ -72,6 +73,15 @@ def _describe(path: str) -> tuple[int, bytes] | None:
     except FasError:
         return None
     return short_digest(crop.tobytes()), thumbnail(crop)
+
+
+def crop_size(sample: Sample) -> int:
+    """In bytes, as format 1 would have written the crop. Its runs know their data by these."""
+    if not sample.content or sample.content.file == sample.content.pixels:  # it is one of format 1's own
+        return Path(sample.path).stat().st_size
+    encoded = io.BytesIO()
+    read_image(sample.path).save(encoded, "PNG", compress_level=1)
+    return encoded.tell()
 
 
 def cached_folder(manifest: Path, root: Path | None, cropped: bool, crop: CropSettings) -> Path:

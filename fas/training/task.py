@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from fas.data.dataset import Dataset
+from fas.data.format_1 import crop_size
 from fas.data.identity import Match, Overlap, find_overlap, remember, warn_of_both_labels
 from fas.data.samples import Sample, in_domain, listing
 from fas.errors import FasError
@@ -101,4 +102,4 @@ def _row(sample: Sample) -> tuple[object, ...]:
 
 
 def _format_1_row(sample: Sample) -> tuple[object, ...]:
-    return sample.label, sample.domain, sample.subject, sample.frame, Path(sample.path).stat().st_size
+    return sample.label, sample.domain, sample.subject, sample.frame, crop_size(sample)
