@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from fas.nn import add_adapters
     from fas.progress import show_notes
     from fas.protocols.experiment import protocol
+    from fas.report.comparing import compare
     from fas.runs.detector import load
     from fas.runs.evaluating import calibrate, evaluate
     from fas.training.api import adapt, save_run, train
@@ -22,6 +23,7 @@ __all__ = [
     "adapt",
     "add_adapters",
     "calibrate",
+    "compare",
     "create_model",
     "evaluate",
     "evaluation",
@@ -42,6 +44,7 @@ _HOMES = {
     "adapt": "training.api",
     "add_adapters": "nn",
     "calibrate": "runs.evaluating",
+    "compare": "report.comparing",
     "create_model": "models",
     "evaluate": "runs.evaluating",
     "load": "runs.detector",

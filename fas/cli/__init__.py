@@ -18,8 +18,9 @@ COMMANDS = {
     "adapt": ("training", "Tune a run to a new camera from a few samples"),
     "evaluate": ("results", "Score a manifest with a run, and print the metrics"),
     "metrics": ("scores", "Print the metrics of a score file"),
-    "calibrate": ("results", "Find the threshold for a chosen APCER"),
+    "calibrate": ("results", "Set the threshold on your own camera"),
     "report": ("scores", "Write a run's HTML report"),
+    "compare": ("scores", "Compare runs or protocols, in a table and a page"),
     "predict": ("deployment", "Give verdicts on images, folders, videos or a camera"),
     "export": ("deployment", "Write a run as one ONNX file"),
 }

@@ -27,13 +27,12 @@ def demo(out: Path = Path("fas-demo"), steps: int = 80, kernels: Kernels = "auto
     """
     from fas.data.simulate import write_simulated_data
     from fas.report.page import write_report
-    from fas.runs.processes import choose_device
 
     print(SIMULATED, flush=True)
     crops = fas.prepare(write_simulated_data(out / "frames"), out / "data", cropped=True)
     run = fas.train(crops, out / "run", steps=steps, kernels=kernels, weights=weights, **DEMO)
     print_target(run)
-    write_report(out / "run", out / "report.html", choose_device("auto"), faces=True, weights=weights, notice=SIMULATED)
+    write_report(out / "run", out / "report.html", faces=True, weights=weights, notice=SIMULATED)
     print(f"\nThe report is {out / 'report.html'}\n{SIMULATED}")
 
 

@@ -58,7 +58,7 @@ class Request:
         places = _places(data)
         if earlier and "crop" in earlier:
             return open_dataset(places, self.reading, from_dict(CropSettings, earlier["crop"]), view="face")
-        usual = CropSettings(detector="mtcnn") if settings.recipe == "paper" else CropSettings()
+        usual = CropSettings(detector="mtcnn") if settings.recipe == "paper" else CropSettings()  # the papers' own
         return open_dataset(places, self.reading, usual=usual)
 
 
