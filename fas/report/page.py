@@ -45,7 +45,6 @@ Captioned = Iterator[tuple[Figure, str]]
 def write_report(
     run: Place,
     out: Place | None = None,
-    device: Any = "auto",
     *,
     data: Place | None = None,
     domain: str | None = None,
@@ -54,6 +53,7 @@ def write_report(
     notice: str = "",
     kernels: str = "auto",
     precision: str = "auto",
+    device: str = "auto",
     weights: Place | None = None,
     **reading: Any,
 ) -> Path:
@@ -76,7 +76,7 @@ def write_report(
     if out is None and _is_report(path):  # perhaps of format 1, which kept no record of its files
         adopt(path)
     require_replaceable(path, KIND)
-    model = checkpoint.build(kernels, precision, choose_device(str(device)), os.fspath(weights) if weights else None)
+    model = checkpoint.build(kernels, precision, choose_device(device), os.fspath(weights) if weights else None)
     parts = {}
     for name, file in ((VALIDATION, folder / VALIDATION_SCORES), (TARGET, folder / TARGET_SCORES)):
         if file.exists():
