@@ -1,6 +1,7 @@
 """Measures a run on labelled data, and sets its threshold from such data. Scores are those that `predict` gives."""
 
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +13,10 @@ from fas.data.identity import Match, Overlap, find_overlap, remember, warn_of_bo
 from fas.data.prepare import source_settings
 from fas.errors import FasError, require_choice
 from fas.evaluation import Calibration, Evaluation
-from fas.files import require_distinct, require_replaceable
+from fas.files import adopt, require_distinct, require_replaceable
 from fas.progress import log
 from fas.runs.checkpoint import Checkpoint, save_threshold
+from fas.runs.folder import TARGET_SCORES, VALIDATION_SCORES
 from fas.runs.processes import choose_device
 from fas.runs.scoring import at_level, score
 from fas.runs.seen import read_seen
@@ -22,6 +24,10 @@ from fas.settings.source import Level, Split
 
 PathLike = str | os.PathLike[str]
 SCORE_FILE = "score file"
+_FORMAT_1_HEADER = re.compile(
+    rb"path,label,domain,video,subject,attack_type,[a-z,]*split,[a-z,]*score\n"
+    rb"|claimed_id,test_label,is_bonafide,attack_type,score,video_key\n"
+)
 
 
 def evaluate(
@@ -56,6 +62,8 @@ def evaluate(
     checkpoint = Checkpoint.read(run)
     if scores:
         require_distinct(Path(scores), manifest_file(data), Path(run))
+        if not checkpoint.seen and _is_format_1_score_file(Path(scores)):
+            adopt(Path(scores))
         require_replaceable(Path(scores), SCORE_FILE)
     model = checkpoint.build(kernels, precision, choose_device(device), os.fspath(weights) if weights else None)
     dataset = _open(checkpoint, data, reading).select(domain, split)
@@ -109,6 +117,14 @@ def calibrate(
         save_threshold(checkpoint, found.threshold, source, remember([], dataset.samples, seen))
         log.info(f"The run's threshold was {checkpoint.threshold!r} ({checkpoint.threshold_source})")
     return found
+
+
+def _is_format_1_score_file(path: Path) -> bool:
+    """By its header, since nothing recorded who wrote it. A run's own score files are not meant."""
+    if not path.is_file() or path.name in (VALIDATION_SCORES, TARGET_SCORES):
+        return False
+    with path.open("rb") as file:
+        return _FORMAT_1_HEADER.fullmatch(file.readline(200)) is not None
 
 
 def _open(checkpoint: Checkpoint, data: PathLike, reading: dict[str, Any]) -> Dataset:

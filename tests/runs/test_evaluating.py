@@ -2,6 +2,7 @@
 
 import dataclasses
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -111,3 +112,13 @@ def test_crops_of_another_detector_are_cut_again_while_their_sources_last(traine
     np.testing.assert_allclose(np.sort(from_prepared), np.sort(from_raw), atol=1e-5)
     WALL.save(raw / "live/two.png")
     assert "will differ a little" in fas_command("evaluate", run, data, "--resamples", 0).err
+
+
+def test_a_format_1_run_repeats_over_its_old_score_file_and_admits_what_it_cannot_know(tmp_path):
+    fixtures = Path(__file__).parents[1] / "fixtures/format-1"
+    scores = tmp_path / "scores.csv"
+    scores.write_text(old := "path,label,domain,video,subject,attack_type,split,source,score\n")
+    notes = fas_command("evaluate", fixtures / "s-adapter", fixtures / "data", "--scores", scores).err
+    assert "does not record the content" in notes
+    assert len(read_scores(scores).values) == 12
+    assert (tmp_path / "scores.csv.old").read_text() == old
