@@ -1,6 +1,8 @@
 """What the adapters add to our own training step. It is a small difference, so this takes many short turns.
 
 The step without them keeps TSR, and has the gradient forced through every block.
+
+For a run of under two minutes: --models tiny --compile --rounds 1
 """
 
 import argparse
@@ -12,20 +14,16 @@ from report import Row, publish
 from timing import race
 from train_step import force_gradient, random_batch
 
-from fas.models.base import StyleLayout
 from fas.training.step import EAGER_STEPS, Step
 
 
 def measure(name: str, size: int, arguments: argparse.Namespace) -> Row:
     device = arguments.device
-    labels, batch = random_batch(size, device)
+    layout, batch = random_batch(size, device)
     adapted, bare = ours(name, device), ours(name, device, adapter={"kind": "none"})
-    bare.style_weight = adapted.style_weight
+    bare.tsr = adapted.tsr
     force_gradient(bare)
-    steps = {
-        key: Step(model, labels, StyleLayout(3, size // 6), 1e-4)
-        for key, model in (("with", adapted), ("without", bare))
-    }
+    steps = {key: Step(model, layout, 1e-4) for key, model in (("with", adapted), ("without", bare))}
     for step in [*steps.values()] * (EAGER_STEPS if device.type == "cuda" else 0):
         step(batch)
     times = race({key: partial(step, batch) for key, step in steps.items()}, device, 5 * arguments.rounds)

@@ -53,7 +53,7 @@ def stages(out: Path, rehearse: bool) -> dict[str, Stage]:
         "huge": Stage([*pytest, "tests/ops/test_huge.py"], ("pytest", "hypothesis"), 1),
         "memcheck": sanitize("memcheck"),
         "racecheck": sanitize("racecheck", "--kernel-name", "kns=fas"),
-        "models": Stage([*pytest, "tests/models"], ("pytest", "hypothesis", "timm"), 1),
+        "models": Stage([*pytest, "tests/models", "tests/methods"], ("pytest", "hypothesis", "timm"), 1),
         "training": Stage([*pytest, "tests/training/test_gpu.py"], ("pytest", "hypothesis", "timm", "skimage"), 1),
         "hist": bench(
             "hist_kernel",

@@ -1,6 +1,8 @@
 """A model's forward pass beside plain PyTorch: in fp32, under autocast, and compiled.
 
 --frozen adds "compile, frozen": Inductor with its opt-in weight freezing, which also packs the weights.
+
+For a run of under two minutes: --models tiny --compile --rounds 1
 """
 
 import argparse
@@ -8,11 +10,13 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
+import timm
 import torch
-from models import autocast, ours, parse, peer, require_agreement, timing_row
+from models import MODELS, autocast, ours, parse, peer, require_agreement, timing_row
 from report import Row, publish
 from timing import Job, peak_bytes, race
 
+import fas
 from fas.models.precision import has_int8
 
 
@@ -39,6 +43,9 @@ def _measure(name: str, size: int, arguments: argparse.Namespace) -> Iterator[Ro
     if name != "s-cptl":
         jobs["bare ViT"] = job(peer(name, model, adapters=False).eval(), dtype)
     jobs["ours"] = job(model)
+    if name != "s-cptl":
+        vit = fas.add_adapters(timm.create_model(str(MODELS[name]), num_classes=2))
+        jobs["add_adapters"] = job(vit.to(device).eval(), dtype)
     if device.type == "cpu" and has_int8():
         require_agreement(name, quantized := ours(name, device, precision="int8"), plain)
         jobs["ours, int8"] = job(quantized)

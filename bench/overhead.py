@@ -12,12 +12,6 @@ from report import Row, options, publish
 import fas
 
 
-def _histogram(inputs: list[Any], _: Any) -> int:
-    """Its convolution. Like fvcore's own counts, this leaves out elementwise work."""
-    shape = get_shape(inputs[0])
-    return math.prod(shape) * 9 * shape[-1]
-
-
 def _attention(inputs: list[Any], _: Any) -> int:
     shape = get_shape(inputs[0])
     return 2 * math.prod(shape) * shape[-2]
@@ -25,14 +19,15 @@ def _attention(inputs: list[Any], _: Any) -> int:
 
 def count(vit: torch.nn.Module, device: torch.device) -> tuple[int, int]:
     analysis = FlopCountAnalysis(vit.to(device).eval(), torch.zeros(1, 3, 224, 224, device=device))
-    analysis.set_op_handle("fas::cdc_histogram", _histogram, "aten::scaled_dot_product_attention", _attention)
+    analysis.set_op_handle("aten::scaled_dot_product_attention", _attention)
     analysis.unsupported_ops_warnings(False).uncalled_modules_warnings(False)
     return analysis.total(), parameter_count(vit)[""]
 
 
 def measure(backbone: str, device: torch.device) -> Row:
     vit = timm.create_model(backbone, num_classes=2)
-    (macs, parameters), (adapted_macs, adapted_parameters) = count(vit, device), count(fas.add_adapters(vit), device)
+    macs, parameters = count(vit, device)
+    adapted_macs, adapted_parameters = count(fas.add_adapters(vit, kernels="reference"), device)
     return {
         "backbone": backbone,
         "GMACs": macs / 1e9,

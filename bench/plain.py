@@ -8,10 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fas.models.base import StyleLayout
-from fas.nn import add_adapters
-from fas.nn.adapter import Taps
+from fas.nn.adapter import SAdapter, Taps
 from fas.ops import style
-from fas.settings.model import METHODS, ModelSettings, PromptSettings
+from fas.settings.methods import default_backbone
+from fas.settings.model import ModelSettings, PromptSettings
 
 
 class PlainVit(nn.Module):
@@ -19,17 +19,31 @@ class PlainVit(nn.Module):
 
     def __init__(self, backbone: str, adapters: bool = True, classes: int = 2, **options: Any) -> None:
         super().__init__()
-        self.vit: Any = timm.create_model(backbone, num_classes=classes)
-        add_adapters(self.vit, **({"kernels": "reference"} | options if adapters else {"kind": "none"}))
+        self.vit: Any = timm.create_model(backbone, num_classes=classes).requires_grad_(False)
+        self.vit.head.requires_grad_(True)
+        self.adapters = adapters
+        for block in self.vit.blocks if adapters else []:
+            block.adapter_attn = SAdapter(self.vit.embed_dim, kernels="reference", **options)
+            block.adapter_mlp = SAdapter(self.vit.embed_dim, kernels="reference", **options)
         config: Any = self.vit.pretrained_cfg
         self.mean, self.deviation = (nn.Buffer(torch.tensor(config[key]).view(3, 1, 1)) for key in ("mean", "std"))
 
     def encode(self, images: Tensor) -> tuple[Tensor, list[Taps]]:
         vit = self.vit
-        x = vit.norm_pre(vit._pos_embed(vit.patch_embed((images - self.mean) / self.deviation)))
+        patches = vit.patch_embed((images - self.mean) / self.deviation)
+        x = torch.cat([vit.cls_token.expand(len(images), -1, -1), patches], 1)
+        x = vit.norm_pre(x + vit.pos_embed)
         taps = [Taps() for _ in vit.blocks]
         for block, tap in zip(vit.blocks, taps, strict=True):
-            x = block(x, tap)
+            normed = block.norm1(x)
+            x = x + block.attn(normed)
+            if self.adapters:
+                x = x + block.adapter_attn(normed)
+            normed = block.norm2(x)
+            tap.mlp = block.mlp(normed)
+            x = x + tap.mlp
+            if self.adapters:
+                x = x + block.adapter_mlp(normed, taps=tap)
         return vit.forward_head(vit.norm(x)), taps
 
     def forward(self, images: Tensor, layout: StyleLayout | None = None) -> Any:
@@ -48,11 +62,11 @@ class PlainVit(nn.Module):
 class PlainCptl(PlainVit):
     """The text tower reads all 77 positions, for each image and class."""
 
-    def __init__(self, backbone: str = METHODS["s-cptl"].backbone) -> None:
+    def __init__(self, backbone: str | None = None) -> None:
         from open_clip import tokenize
         from open_clip.transformer import QuickGELU, TextTransformer
 
-        super().__init__(backbone, classes=512, kind="convpass", convolve_prefix=True)
+        super().__init__(backbone or default_backbone("s-cptl"), classes=512, kind="convpass", convolve_prefix=True)
         self.vit.head.requires_grad_(False)
         self.options = options = PromptSettings()
         self.text: Any = TextTransformer(act_layer=QuickGELU).requires_grad_(False)

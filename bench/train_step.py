@@ -2,6 +2,8 @@
 
 Ours starts from bytes and includes augmentation; the peers get ready floats. A batch of 1 has no TSR.
 "bare ViT" has the gradient forced through every block.
+
+For a run of under two minutes: --models tiny --compile --rounds 1
 """
 
 import argparse
@@ -17,7 +19,7 @@ from timing import Job, peak_bytes, race
 from torch import Tensor, nn
 
 from fas.models.base import Model, StyleLayout
-from fas.training.batches import Batch
+from fas.training.batches import BatchLayout, StoredBatch
 from fas.training.step import EAGER_STEPS, Step
 
 
@@ -41,29 +43,33 @@ def force_gradient(model: Any) -> None:
     vit.norm_pre.register_forward_hook(lambda _, __, x: x + nudge)
 
 
-def random_batch(size: int, device: torch.device) -> tuple[Tensor, Batch]:
+def random_batch(size: int, device: torch.device) -> tuple[BatchLayout, StoredBatch]:
     labels = (torch.arange(size) >= size // 2).long()
-    batch = Batch(
-        torch.randint(256, (1, size, 224, 224, 3), dtype=torch.uint8), 0.9 * torch.eye(2, 3).repeat(1, size, 1, 1)
-    )
-    batch = Batch(*(value.pin_memory() for value in batch)) if device.type == "cuda" else batch
-    return labels, batch
+    style = StyleLayout(3, size // 6) if size >= 6 else StyleLayout()
+    domains = torch.arange(size) // max(1, size // 6) % 3
+    images = torch.randint(256, (1, size, 224, 224, 3), dtype=torch.uint8)
+    views = 0.9 * torch.eye(2, 3).repeat(1, size, 1, 1)
+    if device.type == "cuda":
+        images, views = images.pin_memory(), views.pin_memory()
+    return BatchLayout(labels, domains, style), StoredBatch(images, views)
 
 
 def _measure(name: str, size: int, arguments: argparse.Namespace) -> Iterator[Row]:
-    device, layout = arguments.device, StyleLayout(3, size // 6) if size >= 6 else None
-    labels, batch = random_batch(size, device)
-    images, targets = torch.rand(size, 3, 224, 224, device=device), labels.to(device)
+    device = arguments.device
+    batch_layout, batch = random_batch(size, device)
+    layout = batch_layout.style if batch_layout.style.domains else None
+    images = torch.rand(size, 3, 224, 224, device=device)
+    targets = batch_layout.labels.to(device)
     jobs: dict[str, Job] = {}
     sizes: dict[str, tuple[int, int]] = {}
 
     def add_ours(label: str, model: Model) -> None:
-        step = Step(model.train(), labels, layout or StyleLayout(), lr=1e-4)
+        step = Step(model.train(), batch_layout, lr=1e-4)
         for _ in range(EAGER_STEPS if step.graphed else 1):
             step(batch)
 
         def eager() -> Tensor:
-            return step.run(Batch(*(value.to(device) for value in batch)))
+            return step.run(StoredBatch(*(value.to(device) for value in batch)))
 
         sizes[label], jobs[label] = (saved_bytes(eager, model), peak_bytes(eager, device)), lambda: step(batch)
 

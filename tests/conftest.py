@@ -47,10 +47,10 @@ def use_backend(monkeypatch):
         if HAS_GPU:
             return Backend(name, "cuda")
         if name == "cuda":
-            from tests.cuda_shim.build import shim_module
+            from tests.cuda_shim.build import launch_on_host, shim_module
 
             monkeypatch.setattr(native, "cuda_module", shim_module)
-            monkeypatch.setattr(native, "cuda", lambda kernel, *fields: getattr(shim_module(), kernel)(0, *fields))
+            monkeypatch.setattr(native, "cuda", launch_on_host)
             monkeypatch.setattr(backends, "obstacle", lambda *_: None)
             monkeypatch.setattr(backends, "_chosen", {})
         return Backend(name, emulated=True)

@@ -41,12 +41,12 @@ def store(pointers: tl.tensor, values: tl.tensor, mask: tl.tensor) -> None:
         tl.store(pointers, values.to(pointers.dtype.element_ty), mask=mask)
 
 
-def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
+def launch(kernel: Any, grid: tuple[int, ...], **arguments: Any) -> None:
     """Triton launches on the current device, so make that the first tensor's."""
-    device = next(value.device for value in arguments if isinstance(value, torch.Tensor))
+    device = next(value.device for value in arguments.values() if isinstance(value, torch.Tensor))
     guard: AbstractContextManager[Any] = torch.cuda.device(device) if device.type == "cuda" else nullcontext()
     with guard:
-        kernel[grid](*arguments, **constants, maxnreg=MAX_REGISTERS)
+        kernel[grid](**arguments, maxnreg=MAX_REGISTERS)
 
 
 def block_size(size: int, least: int, most: int) -> int:

@@ -196,33 +196,43 @@ def _constants(centers: Tensor) -> tuple[int, dict[str, int]]:
     return blocks(channels, outputs), {"C": channels, "K": bins, "OUTPUTS": outputs}
 
 
-def groups(pixels: int) -> int:
-    """How many rows of partial sums `backward` needs."""
-    return min(blocks(pixels, PIXELS.value), MAX_GROUPS)
-
-
-def forward(x: Tensor, weight: Tensor, centers: Tensor, widths: Tensor, theta: float, y: Tensor) -> None:
+def forward(*, x: Tensor, weight: Tensor, centers: Tensor, widths: Tensor, theta: float, y: Tensor) -> None:
     batch, height, width, _ = x.shape
     parts, constants = _constants(centers)
     tiles = batch * blocks(height, TILE.value - 2) * blocks(width, TILE.value - 2)
-    arguments = x, weight, centers, widths, y, theta, height, width
-    launch(histogram_forward, (tiles, parts), *arguments, **constants, num_warps=8, num_stages=1)
+    launch(
+        histogram_forward, (tiles, parts), x=x, weight=weight, centers=centers, widths=widths, y=y,
+        theta=theta, height=height, width=width, **constants, num_warps=8, num_stages=1,
+    )  # fmt: skip
 
 
 def backward(
-    x: Tensor, weight: Tensor, centers: Tensor, widths: Tensor, theta: float, grad_y: Tensor,
-    grad_x: Tensor, grad_weight: Tensor, grad_centers: Tensor, grad_widths: Tensor, grad_z: Tensor, partials: Tensor,
+    *, x: Tensor, weight: Tensor, centers: Tensor, widths: Tensor, theta: float, grad_y: Tensor,
+    grad_x: Tensor, grad_weight: Tensor, grad_centers: Tensor, grad_widths: Tensor,
 ) -> None:  # fmt: skip
+    """A first launch leaves the convolution's gradient and partial sums for a second."""
     batch, height, width, _ = x.shape
-    sizes = batch * height * width, height, width
+    pixels = batch * height * width
     parts, constants = _constants(centers)
-    rows, parameters = partials.shape
+    groups = min(blocks(pixels, PIXELS.value), MAX_GROUPS)
+    parameters = weight.numel() + 2 * centers.numel()
+    shared = {
+        "weight": weight,
+        "grad_z": weight.new_empty(x.shape),
+        "partials": weight.new_empty((groups, parameters)),
+        "theta": theta,
+        "pixels": pixels,
+        "height": height,
+        "width": width,
+        "num_warps": 4,
+        "num_stages": 1,
+    }
     launch(
-        histogram_backward_partials, (rows, parts), x, weight, centers, widths, grad_y, grad_z, partials, theta, *sizes,
-        **constants, BINS=block_size(centers.shape[1], 1, 16), num_warps=4, num_stages=1,
+        histogram_backward_partials, (groups, parts), x=x, centers=centers, widths=widths, grad_y=grad_y,
+        BINS=block_size(centers.shape[1], 1, 16), **shared, **constants,
     )  # fmt: skip
-    programs = blocks(parameters, COLUMNS.value) + blocks(sizes[0], PIXELS.value)
+    programs = blocks(parameters, COLUMNS.value) + blocks(pixels, PIXELS.value)
     launch(
-        histogram_backward_finish, (programs, parts), grad_z, partials, weight,
-        grad_x, grad_weight, grad_centers, grad_widths, theta, rows, *sizes, **constants, num_warps=4, num_stages=1,
+        histogram_backward_finish, (programs, parts), grad_x=grad_x, grad_weight=grad_weight,
+        grad_centers=grad_centers, grad_widths=grad_widths, groups=groups, **shared, **constants,
     )  # fmt: skip

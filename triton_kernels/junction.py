@@ -59,30 +59,31 @@ def _store_parts(
 
 @triton.jit
 def _activate(
-    prefix: tl.tensor, patches: tl.tensor, keep: tl.tensor, keep_scale: tl.tensor, row: tl.tensor, valid: tl.tensor,
-    N: tl.constexpr, P: tl.constexpr, UP: tl.constexpr, BLOCK: tl.constexpr,
+    prefix: tl.tensor, patches: tl.tensor, dropout_mask: tl.tensor, mask_scale: tl.tensor,
+    row: tl.tensor, valid: tl.tensor, N: tl.constexpr, P: tl.constexpr, UP: tl.constexpr, BLOCK: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
     value, slope = _quick_gelu(_load_parts(prefix, patches, row, valid, N, P, UP, BLOCK))
-    if keep is not None:
+    if dropout_mask is not None:
         column = tl.arange(0, BLOCK)[None, :]
-        kept = tl.where(tl.load(keep + row * UP + column, mask=valid & (column < UP), other=0) != 0, keep_scale, 0.0)
+        drawn = tl.load(dropout_mask + row * UP + column, mask=valid & (column < UP), other=0)
+        kept = tl.where(drawn != 0, mask_scale, 0.0)
         value, slope = value * kept, slope * kept
     return value, slope
 
 
 @triton.jit(do_not_specialize=["rows"])
 def junction_forward(
-    scale: tl.tensor, prefix: tl.tensor, patches: tl.tensor, keep: tl.tensor, up_weight: tl.tensor, up_bias: tl.tensor,
-    norm_weight: tl.tensor, norm_bias: tl.tensor, down_weight: tl.tensor, down_bias: tl.tensor,
-    unit: tl.tensor, inverse_deviation: tl.tensor, projected: tl.tensor, residual: tl.tensor, branch: tl.tensor,
-    total: tl.tensor, normed: tl.tensor, next_prefix: tl.tensor, next_patches: tl.tensor,
-    rows: tl.tensor, eps: tl.tensor, keep_scale: tl.tensor,
+    residual: tl.tensor, branch: tl.tensor, scale: tl.tensor, prefix: tl.tensor, patches: tl.tensor,
+    dropout_mask: tl.tensor, up_weight: tl.tensor, up_bias: tl.tensor, norm_weight: tl.tensor, norm_bias: tl.tensor,
+    down_weight: tl.tensor, down_bias: tl.tensor, total: tl.tensor, normed: tl.tensor,
+    next_prefix: tl.tensor, next_patches: tl.tensor, unit: tl.tensor, inverse_deviation: tl.tensor,
+    projected: tl.tensor, rows: tl.tensor, eps: tl.tensor, mask_scale: tl.tensor,
     N: tl.constexpr, P: tl.constexpr, D: tl.constexpr, UP: tl.constexpr, DOWN: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     valid, narrow = row < rows, tl.arange(0, BLOCK)
     if UP:
-        activated, _ = _activate(prefix, patches, keep, keep_scale, row, valid, N, P, UP, BLOCK)
+        activated, _ = _activate(prefix, patches, dropout_mask, mask_scale, row, valid, N, P, UP, BLOCK)
 
     # Each span's mean and squares are merged into the row's, which takes no difference of large sums.
     mean, squares = tl.zeros((ROWS, 1), tl.float32), tl.zeros((ROWS, 1), tl.float32)
@@ -145,12 +146,12 @@ def _grad_unit(
 
 @triton.jit(do_not_specialize=["rows"])
 def junction_backward(
-    scale: tl.tensor, prefix: tl.tensor, patches: tl.tensor, keep: tl.tensor, up_weight: tl.tensor, up_bias: tl.tensor,
-    norm_weight: tl.tensor, norm_bias: tl.tensor, down_weight: tl.tensor, down_bias: tl.tensor,
+    scale: tl.tensor, prefix: tl.tensor, patches: tl.tensor, dropout_mask: tl.tensor, up_weight: tl.tensor,
+    norm_weight: tl.tensor, norm_bias: tl.tensor, down_weight: tl.tensor,
     unit: tl.tensor, inverse_deviation: tl.tensor, projected: tl.tensor,
     grad_residual: tl.tensor, grad_branch: tl.tensor,
     grad_total: tl.tensor, grad_normed: tl.tensor, grad_next_prefix: tl.tensor, grad_next_patches: tl.tensor,
-    grad_prefix: tl.tensor, grad_patches: tl.tensor, partials: tl.tensor, rows: tl.tensor, keep_scale: tl.tensor,
+    grad_prefix: tl.tensor, grad_patches: tl.tensor, partials: tl.tensor, rows: tl.tensor, mask_scale: tl.tensor,
     N: tl.constexpr, P: tl.constexpr, D: tl.constexpr, UP: tl.constexpr, DOWN: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     UP_SUMS: tl.constexpr = (UP + (UP > 0)) * D
@@ -178,7 +179,7 @@ def junction_backward(
     inverse = load(inverse_deviation + row, valid)
     grad_activated = tl.zeros((ROWS, BLOCK), tl.float32)
     if UP:
-        activated, slopes = _activate(prefix, patches, keep, keep_scale, row, valid, N, P, UP, BLOCK)
+        activated, slopes = _activate(prefix, patches, dropout_mask, mask_scale, row, valid, N, P, UP, BLOCK)
     for start in range(0, D, SPAN):
         d = start + tl.arange(0, SPAN)[None, :]
         at, mask = row * D + d, valid & (d < D)
@@ -201,23 +202,44 @@ def junction_backward(
         _store_parts(grad_prefix, grad_patches, grad_activated * slopes, row, valid, N, P, UP)
 
 
-def _launch(kernel: Any, programs: int, sizes: tuple[int, ...], tensors: list[Any], *scalars: float) -> None:
-    batch, tokens, prefix, dim, up, down = sizes
-    present = [tensor if tensor is not None and tensor.numel() else None for tensor in tensors]
+def _launch(
+    kernel: Any,
+    *,
+    batch: int,
+    tokens: int,
+    prefix_tokens: int,
+    dim: int,
+    up_width: int,
+    down_width: int,
+    mask: torch.Tensor | None,
+    **fields: Any,
+) -> None:
+    """The keywords are the fields of Junction in csrc/common/block.h."""
+    for name, value in fields.items():
+        if isinstance(value, torch.Tensor) and not value.numel():
+            fields[name] = None
     launch(
-        kernel, (programs,), *present, batch * tokens, *scalars, N=tokens, P=prefix, D=dim, UP=up, DOWN=down,
-        BLOCK=block_size(max(up, down, 1), 16, 64), num_warps=4, num_stages=1,
-    )  # fmt: skip
+        kernel,
+        (blocks(batch * tokens, ROWS.value),),
+        **fields,
+        dropout_mask=mask,
+        rows=batch * tokens,
+        N=tokens,
+        P=prefix_tokens,
+        D=dim,
+        UP=up_width,
+        DOWN=down_width,
+        BLOCK=block_size(max(up_width, down_width, 1), 16, 64),
+        num_warps=4,
+        num_stages=1,
+    )
 
 
-def forward(sizes: tuple[int, ...], eps: float, keep_scale: float, tensors: list[Any]) -> None:
-    """`sizes` and `tensors` are in the order of csrc/common/block.h."""
-    _launch(junction_forward, blocks(sizes[0] * sizes[1], ROWS.value), sizes, tensors, eps, keep_scale)
+def forward(**fields: Any) -> None:
+    _launch(junction_forward, **fields)
 
 
-def backward(sizes: tuple[int, ...], keep_scale: float, tensors: list[Any]) -> None:
-    *tensors, parameters = tensors
-    programs = blocks(sizes[0] * sizes[1], ROWS.value)
-    partials = parameters.new_empty((programs, len(parameters)))
-    _launch(junction_backward, programs, sizes, [*tensors, partials], keep_scale)
-    torch.sum(partials, 0, out=parameters)
+def backward(*, batch: int, tokens: int, grad_parameters: torch.Tensor, **fields: Any) -> None:
+    partials = grad_parameters.new_empty((blocks(batch * tokens, ROWS.value), len(grad_parameters)))
+    _launch(junction_backward, batch=batch, tokens=tokens, partials=partials, **fields)
+    torch.sum(partials, 0, out=grad_parameters)

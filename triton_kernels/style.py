@@ -115,20 +115,48 @@ def _plan(tokens: Tensor) -> tuple[int, float, float, dict[str, int]]:
     return samples * side * (side + 1) // 2, 1 / (length * channels), 2 / ((domains - 1) * samples), constants
 
 
-def forward(tokens: Tensor, loss: Tensor) -> None:
+def forward(*, tokens: Tensor, loss: Tensor) -> None:
     domains, samples, _, _ = tokens.shape
     tiles, gram_scale, loss_scale, constants = _plan(tokens)
     partials = loss.new_empty(tiles)
-    launch(style_forward, (tiles,), tokens, partials, gram_scale, loss_scale, samples, D=domains, **constants)
+    launch(
+        style_forward,
+        (tiles,),
+        tokens=tokens,
+        partials=partials,
+        gram_scale=gram_scale,
+        loss_scale=loss_scale,
+        samples=samples,
+        D=domains,
+        **constants,
+    )
     torch.sum(partials, 0, out=loss)
 
 
-def backward(tokens: Tensor, grad_loss: Tensor, gradient: Tensor) -> None:
+def backward(*, tokens: Tensor, grad_loss: Tensor, grad_tokens: Tensor) -> None:
     domains, samples, length, channels = tokens.shape
     tiles, gram_scale, loss_scale, constants = _plan(tokens)
     dtype = torch.bfloat16 if tokens.dtype is torch.bfloat16 else torch.float32  # fp16 would underflow
     deviations = tokens.new_empty((domains * samples, channels, channels), dtype=dtype)
-    launch(style_deviations, (tiles,), tokens, deviations, gram_scale, samples, D=domains, **constants)
+    launch(
+        style_deviations,
+        (tiles,),
+        tokens=tokens,
+        deviations=deviations,
+        gram_scale=gram_scale,
+        samples=samples,
+        D=domains,
+        **constants,
+    )
     programs = domains * samples * blocks(length, TOKENS.value) * blocks(channels, constants["BLOCK"])
     scale = 4 * loss_scale * gram_scale
-    launch(style_gradient, (programs,), tokens, deviations, grad_loss, gradient, scale, **constants)
+    launch(
+        style_gradient,
+        (programs,),
+        tokens=tokens,
+        deviations=deviations,
+        grad_loss=grad_loss,
+        gradient=grad_tokens,
+        scale=scale,
+        **constants,
+    )

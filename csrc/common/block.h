@@ -9,24 +9,24 @@ namespace fas {
 // the rest is fp64 if they are, and otherwise fp32. A part that is absent is null.
 struct Junction {
   i64 batch, tokens, prefix_tokens, dim, up_width, down_width;
-  double eps, keep_scale;
+  double eps, mask_scale;
   DType dtype;
-  const void *scale, *prefix, *patches;
-  const std::uint8_t* keep;
+  const void *residual, *branch, *scale, *prefix, *patches;
+  const std::uint8_t* mask;
   const void *up_weight, *up_bias, *norm_weight, *norm_bias, *down_weight, *down_bias;
-  // Kept for the backward pass: the tokens before the norm's weight and bias, the reciprocal of their
+  void *total, *normed, *next_prefix, *next_patches;
+  // Saved for the backward pass: the tokens before the norm's weight and bias, the reciprocal of their
   // deviation, and the down-projection before its activation.
   void *unit, *inverse_deviation, *projected;
-  // The next six are values in the forward pass, and their gradients in the backward pass.
-  void *residual, *branch, *total, *normed, *next_prefix, *next_patches;
-  void *grad_prefix, *grad_patches;
+  const void *grad_total, *grad_normed, *grad_next_prefix, *grad_next_patches;
+  void *grad_residual, *grad_branch, *grad_prefix, *grad_patches;
   void* grad_parameters;  // up_weight, up_bias, down_weight and down_bias, end to end
 };
 
 struct Attention {
   const void* qkv;  // [B, N, 3, heads, size]
-  void* out;        // [B, N, heads, size]: the output, or in the backward pass its gradient
-  void* grad_qkv;
+  void* out;        // [B, N, heads, size]
+  void *grad_out, *grad_qkv;
   i64 batch, tokens, heads, size;
   double scale;
   DType dtype;
@@ -45,20 +45,23 @@ struct Quantize {
   DType dtype;
 };
 
-// The values are those of Ending in fas/ops/linear.py.
-enum class Ending : i64 { none, gelu, quick_gelu, times_slopes };
+// The values are those of Epilogue in fas/ops/linear.py.
+enum class Epilogue : i64 { none, gelu, quick_gelu, times_slopes };
 
-// y = ending(x weights + bias). `linear` does it all. `end_linear` takes the product in place of x: in
-// fp32, with its rows' `ranges`, if it was of codes.
+// y = epilogue(x weight^T + bias). `linear` does it all, and `linear_epilogue` starts from `product`.
 struct Linear {
   const void* x;
-  const std::uint32_t* panels;  // [outputs / 64, words, 64]: a word has as many of an output's weights as fit
+  const void* weight;  // [outputs, inputs], or the other way round if it is `transposed`
+  i64 transposed;
+  // In 8 bits, in place of the weight: panels of [outputs / 64, inputs / 4, 64] words, and each output's scale and sum.
+  const std::uint32_t* codes;
+  const float *code_scales, *code_sums;
+  const void* product;  // in fp32, with its rows' `ranges`, if it was of codes
   const Range* ranges;
-  const float *weight_scales, *weight_sums;  // null unless the weights are codes
   const void* bias;
   void *y, *slopes;
   i64 rows, inputs, outputs;
-  Ending ending;
+  Epilogue epilogue;
   DType dtype;
 };
 

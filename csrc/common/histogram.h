@@ -15,7 +15,7 @@ struct Histogram {
   i64 batch, height, width, channels, bins;
   double theta;
   DType dtype;
-  void* y;  // [B, H, W, C * K]: the output, or in the backward pass its gradient
+  void *y, *grad_y;  // [B, H, W, C * K]
   void *grad_x, *grad_weight, *grad_centers, *grad_widths;
   // Working memory, on a GPU only.
   float* grad_z;    // [B, H, W, C]

@@ -20,8 +20,7 @@ struct Style {
   DType dtype;
   i64 token_space;
   void* coefficients;  // n * grams() matrices of side() x side(); null if no gradient is wanted
-  void* loss;          // the output, or in the backward pass its gradient
-  void* grad_tokens;
+  void *loss, *grad_loss, *grad_tokens;
   // On a GPU only, where cuBLAS takes the products.
   float* matrices;  // the basis, the Gram matrices or the unweighted gradient, by kernel
   float* partials;  // each block's share of the loss

@@ -235,7 +235,7 @@ void run(const Attention& a, i64 threads, bool backward) {
     const auto head = [&](i64 task) {
       const i64 image = task / a.heads * a.tokens * a.heads * a.size, first = task % a.heads * a.size;
       return typename Plan<S>::Head{static_cast<const S*>(a.qkv) + 3 * image + first,
-                                    static_cast<S*>(a.out) + image + first,
+                                    static_cast<S*>(a.grad_qkv ? a.grad_out : a.out) + image + first,
                                     backward ? static_cast<S*>(a.grad_qkv) + 3 * image + first : nullptr};
     };
     const i64 tasks = a.batch * a.heads;

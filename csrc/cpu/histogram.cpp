@@ -95,7 +95,7 @@ template <class T> class Plan {
     const i64 size = extent(b), own_start = (b.first - b.top) * pitch, own_end = (b.last - b.top) * pitch;
     const T* share = shares.data() + margin + b.top * pitch;
     read_planes(h.x, C, b, w.rows, w.x);
-    read_planes(h.y, C * K, b, w.rows, w.bins);
+    read_planes(h.grad_y, C * K, b, w.rows, w.bins);
     for (i64 bin = 0; bin < C * K; ++bin) {
       T* grad = w.bins + bin * plane;
       for (i64 p = -margin + L; p < size + margin - L; p += L) store(grad + p, load(grad + p) * load(share + p));

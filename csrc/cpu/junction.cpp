@@ -121,7 +121,7 @@ template <class S> class Plan {
     const T *scale = this->scale(), *norm_weight = in(j.norm_weight);
     T *up_sums = sums, *bias_sums = sums + R * pitch, *down_sums = bias_sums + pitch;
     for (i64 i = 0; i < rows; ++i) {
-      const S *unit = stored(j.unit, first + i), *grad = stored(j.normed, first + i);
+      const S *unit = stored(j.unit, first + i), *grad = stored(j.grad_normed, first + i);
       T *to_unit = w.unit + i * pitch, *to_grad = w.tokens + i * pitch;
       for_vectors<T>(dim, [=](i64 d, i64 n) FAS_LAMBDA {
         store(to_unit + d, load(unit + d, n));
@@ -129,7 +129,7 @@ template <class S> class Plan {
       });
     }
     if (C) {
-      for_parts(first, rows, j.next_prefix, j.next_patches, C, [&](T* part, i64 at, i64 count) {
+      for_parts(first, rows, j.grad_next_prefix, j.grad_next_patches, C, [&](T* part, i64 at, i64 count) {
         part ? convert(w.projected + at, part, count) : clear(w.projected + at, count);
       });
       for_vectors<T>(rows * C, [&](i64 i, i64 n) FAS_LAMBDA {
@@ -153,10 +153,10 @@ template <class S> class Plan {
       for (int k = 0; k < 2; ++k) means[i][k] = totals[0][k] / T(dim);
     }
     for (i64 i = 0; i < rows; ++i) {
-      T *grad = w.tokens + i * pitch, *residual = out(j.residual) + (first + i) * dim;
-      const T *unit = w.unit + i * pitch, *later = j.total ? in(j.total) + (first + i) * dim : nullptr;
+      T *grad = w.tokens + i * pitch, *residual = out(j.grad_residual) + (first + i) * dim;
+      const T *unit = w.unit + i * pitch, *later = j.grad_total ? in(j.grad_total) + (first + i) * dim : nullptr;
       const T mean = means[i][0], along = means[i][1], inverse = in(j.inverse_deviation)[first + i];
-      S* branch = stored(j.branch, first + i);
+      S* branch = stored(j.grad_branch, first + i);
       for_vectors<T>(dim, [=](i64 d, i64 n) FAS_LAMBDA {
         const V own = (load(grad + d) * load(norm_weight + d, n) - mean - load(unit + d) * along) * inverse;
         const V value = later ? own + load(later + d, n) : own;
@@ -191,6 +191,7 @@ template <class S> class Plan {
   static const T* in(const void* data) { return static_cast<const T*>(data); }
   static T* out(void* data) { return static_cast<T*>(data); }
   S* stored(void* data, i64 row) const { return data ? static_cast<S*>(data) + row * dim : nullptr; }
+  const S* stored(const void* data, i64 row) const { return stored(const_cast<void*>(data), row); }
   T* up() const { return weights.data(); }
   T* down() const { return up() + R * pitch; }
   T* up_bias() const { return down() + C * pitch; }
@@ -213,9 +214,9 @@ template <class S> class Plan {
   void activate(i64 first, i64 rows, const Workspace& w) const {
     for_parts(first, rows, j.prefix, j.patches, R,
               [&](T* part, i64 at, i64 count) { convert(w.activated + at, part, count); });
-    const std::uint8_t* keep = j.keep ? j.keep + first * R : nullptr;
-    const T kept = T(j.keep_scale);
-    for (i64 i = 0, count = rows * R; i < count; ++i) w.slopes[i] = keep ? keep[i] * kept : 1;
+    const std::uint8_t* mask = j.mask ? j.mask + first * R : nullptr;
+    const T mask_scale = T(j.mask_scale);
+    for (i64 i = 0, count = rows * R; i < count; ++i) w.slopes[i] = mask ? mask[i] * mask_scale : 1;
     for_vectors<T>(rows * R, [&](i64 i, i64 n) FAS_LAMBDA {
       const auto result = quick_gelu(load(w.activated + i, n));
       store(w.activated + i, result.value * load(w.slopes + i, n));

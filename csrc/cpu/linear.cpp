@@ -1,21 +1,56 @@
-// A frozen layer's product, with each tile taken to its end while it is in cache.
+// A frozen layer's product, with each tile taken through its epilogue while it is in cache.
 //
 // A task is a block of rows times one panel of the weights, which stays in the second-level cache while
-// the next is fetched. Two builds have this kernel: AVX512-BF16, for bf16 and 8 bits, and AVX2, for fp32.
-#include "ending.h"
+// the next is fetched. Every build from AVX2 on has it for fp32, and AVX512-BF16 for bf16 and 8 bits too.
+#include "epilogue.h"
 #include "matmul.h"
+#include "panels.h"
 #include "parallel.h"
 
-#if defined(__AVX512BF16__) || (defined(__AVX2__) && !defined(__AVX512F__))
+#if defined(__AVX2__)
 namespace fas::FAS_ISA {
 
 void quantize(const Quantize&, i64 threads);
 
 namespace {
 
-constexpr int STRIP = PANEL_VECTORS * LANES<float>, PANEL = 64, TILE_ROWS = 6;
-constexpr i64 BLOCK_ROWS = 240, LINE = 64, TASKS_A_THREAD = 4;
+constexpr int STRIP = PANEL_VECTORS * LANES<float>, TILE_ROWS = 6;
+constexpr i64 BLOCK_ROWS = 240, BF16_BLOCK_ROWS = 600;  // more rows share the cost of packing a panel
+constexpr i64 LINE = 64, TASKS_A_THREAD = 3;
 constexpr i64 FP32_DEPTH = 256;  // a whole fp32 panel would outgrow the cache, and its long sums would round more
+
+enum class Source { rows, columns, codes };  // of the weights
+
+// Where the weights of a panel lie, from word `start` on. S is y's type.
+template <class S, Source From> struct Weights {
+  static constexpr bool FP32 = std::is_same_v<S, float>;
+  static constexpr i64 PER_WORD = From == Source::codes ? 4 : sizeof(u32) / sizeof(S);
+  const Linear& l;
+  const i64 words = l.inputs / PER_WORD;
+
+  const char* address(i64 left, i64 start) const {
+    const char* weight = static_cast<const char*>(l.weight);
+    if (From == Source::codes) return reinterpret_cast<const char*>(l.codes + left * words);
+    if (From == Source::rows) return weight + (left * words + start) * sizeof(u32);
+    return weight + (start * PER_WORD * l.outputs + left) * sizeof(S);
+  }
+
+  // How far from its address a panel's nth byte is.
+  FAS_INLINE std::uint64_t distance(std::uint64_t n) const {
+    if (From == Source::codes || (From == Source::rows && !FP32)) return n;
+    constexpr std::uint64_t RUN = (From == Source::rows ? FP32_DEPTH : PANEL) * sizeof(S);
+    return n / RUN * (From == Source::rows ? l.inputs : l.outputs) * sizeof(S) + n % RUN;
+  }
+
+  const u32* panel(i64 left, i64 start, i64 depth, u32* room) const {
+    using Bits = std::conditional_t<FP32, u32, u16>;
+    const void* from = address(left, start);
+    if (From == Source::codes) return static_cast<const u32*>(from);
+    if (From == Source::rows) pack_rows(static_cast<const u32*>(from), words, l.outputs - left, depth, room);
+    if (From == Source::columns) pack_columns(static_cast<const Bits*>(from), l.outputs, l.outputs - left, depth, room);
+    return room;
+  }
+};
 
 template <class S> FAS_INLINE void fetch(const void* matrix, i64 stride, Region r) {
   for (i64 row = r.top; matrix && row < r.top + r.rows; ++row)
@@ -24,58 +59,67 @@ template <class S> FAS_INLINE void fetch(const void* matrix, i64 stride, Region 
 }
 
 // S is y's type, and x's unless that holds codes.
-template <class S, bool Int8> void run(const Linear& l, i64 threads) {
-  constexpr bool FP32 = std::is_same_v<S, float>;
+template <class S, Source From> void run(const Linear& l, i64 threads) {
+  constexpr bool FP32 = std::is_same_v<S, float>, INT8 = From == Source::codes;
   using Word = std::conditional_t<FP32, float, u32>;
-  using Sum = std::conditional_t<Int8, std::int32_t, float>;
-  const Word *x = static_cast<const Word*>(l.x), *weights = reinterpret_cast<const Word*>(l.panels);
-  const i64 words = l.inputs / (Int8 ? 4 : sizeof(Word) / sizeof(S)), panels = ceil_div(l.outputs, PANEL);
+  using Sum = std::conditional_t<INT8, std::int32_t, float>;
+  const Weights<S, From> weights{l};
+  const Word* x = static_cast<const Word*>(l.x);
+  const i64 words = weights.words, panels = ceil_div(l.outputs, PANEL), most_depth = FP32 ? FP32_DEPTH : words;
   // A narrow layer has too few panels to share out evenly, so its rows are split further.
-  const i64 blocks = greater(ceil_div(l.rows, BLOCK_ROWS), ceil_div(TASKS_A_THREAD * threads, panels));
+  const i64 least_blocks = threads > 1 ? ceil_div(TASKS_A_THREAD * threads, panels) : 1;
+  const i64 blocks = greater(ceil_div(l.rows, FP32 || INT8 ? BLOCK_ROWS : BF16_BLOCK_ROWS), least_blocks);
   const i64 block = round_up(ceil_div(l.rows, blocks), TILE_ROWS);
-  parallel_for(ceil_div(l.rows, block) * panels, threads, [&](i64 task) {
+  const auto make_room = [&](Arena& arena) {
+    return arena.take<u32>(INT8 ? 0 : round_up(most_depth, WORD_LANES) * PANEL);
+  };
+  parallel_for(ceil_div(l.rows, block) * panels, threads, make_room, [&](i64 task, u32* room) {
     const i64 first = task / panels * block, last = lesser(first + block, l.rows), left = task % panels * PANEL;
     alignas(LINE) float tiles[(FP32 ? BLOCK_ROWS : TILE_ROWS) * PANEL];
-    for (i64 start = 0, depth; start < words; start += depth) {
-      depth = FP32 ? lesser(FP32_DEPTH, words - start) : words;
-      const i64 place = left * words + start * PANEL;
+    for (i64 start = 0; start < words; start += most_depth) {
+      const i64 depth = lesser(most_depth, words - start);
+      const bool ends = start + depth == words;
+      const Word* panel = reinterpret_cast<const Word*>(weights.panel(left, start, depth, room));
       // The weights that come next are fetched a little with each word.
-      const char* ahead = reinterpret_cast<const char*>(weights + (place + depth * PANEL) % (panels * PANEL * words));
+      const char* next = ends ? weights.address((task + 1) % panels * PANEL, 0) : weights.address(left, start + depth);
       const i64 pace = lesser(LINE, ceil_div(STRIP * sizeof(Word), ceil_div(last - first, TILE_ROWS)));
+      i64 fetched = 0;
       in_pieces<TILE_ROWS>(first, last, [&](i64 top, auto rows) FAS_LAMBDA {
         const Region region{top, rows(), left, lesser<i64>(PANEL, l.outputs - left)};
-        const bool ends = !FP32 || start + depth == words;
         float* tile = FP32 ? tiles + (top - first) * PANEL : tiles;
         if (ends) fetch<S>(l.y, l.outputs, region), fetch<S>(l.slopes, l.outputs, region);
         for (int j = 0; j < PANEL; j += STRIP) {
           const auto strip_row = [&](i64 k) FAS_LAMBDA {
-            __builtin_prefetch(ahead, 0, 2);
-            ahead += pace;
-            return weights + place + k * PANEL + j;
+            __builtin_prefetch(next + weights.distance(fetched), 0, 2);
+            fetched += pace;
+            return panel + k * PANEL + j;
           };
           product_tile<rows(), PANEL_VECTORS, Sum>(depth, Strided<Word>{x + top * words + start, words, 1}, strip_row,
                                                    tile + j, PANEL, FP32 && start);
         }
-        if (ends) end_region<S, Int8>(l, region, tile, PANEL);
+        if (ends) finish_region<S, INT8>(l, region, tile, PANEL);
       });
     }
   });
 }
 
+template <class S> void run_floats(const Linear& l, i64 threads) {
+  l.transposed ? run<S, Source::columns>(l, threads) : run<S, Source::rows>(l, threads);
+}
+
 }  // namespace
 
 void linear(const Linear& l, i64 threads) {
+  if (l.dtype == DType::f32) return run_floats<float>(l, threads);
 #if defined(__AVX512BF16__)
-  if (!l.weight_scales) return run<BFloat16, false>(l, threads);
+  if (!l.codes) return run_floats<BFloat16>(l, threads);
   const Buffer<std::uint8_t> codes(l.rows * l.inputs);
   const Buffer<Range> ranges(l.rows);
   quantize({l.x, codes.data(), ranges.data(), l.rows, l.inputs, l.dtype}, threads);
   Linear coded = l;
   coded.x = codes.data();
   coded.ranges = ranges.data();
-  run<BFloat16, true>(coded, threads);
-#else
-  run<float, false>(l, threads);
+  run<BFloat16, Source::codes>(coded, threads);
 #endif
 }
 

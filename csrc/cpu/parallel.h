@@ -48,25 +48,25 @@ inline i64 threads_for(i64 threads, double operations) {
 template <class Make, class Body> void parallel_for(i64 tasks, i64 threads, Make make, Body body) {
   Arena measure;
   make(measure);
-  const i64 team = lesser(threads, tasks), bytes = round_up(measure.used(), 4096);
-  const Buffer<char> memory(team * bytes);  // out here, where running out raises instead of aborting
+  const i64 workers = lesser(threads, tasks), bytes = round_up(measure.used(), 4096);
+  const Buffer<char> memory(workers * bytes);  // out here, where running out raises instead of aborting
   // Each thread has its own run of tasks, so that neighbours stay in one cache, and then helps others.
   struct alignas(64) Run {
     i64 next, end;
   };
-  const Buffer<Run> runs(team);
-  for (i64 t = 0; t < team; ++t) runs[t] = {tasks * t / team, tasks * (t + 1) / team};
+  const Buffer<Run> runs(workers);
+  for (i64 t = 0; t < workers; ++t) runs[t] = {tasks * t / workers, tasks * (t + 1) / workers};
   const auto work = [&](i64 thread) {
-    if (thread >= team) return;
+    if (thread >= workers) return;
     Arena arena(memory.data() + thread * bytes);
     auto workspace = make(arena);
-    for (i64 t = 0; t < team; ++t) {
-      Run& run = runs[(thread + t) % team];
+    for (i64 t = 0; t < workers; ++t) {
+      Run& run = runs[(thread + t) % workers];
       for (i64 task; (task = __atomic_fetch_add(&run.next, 1, __ATOMIC_RELAXED)) < run.end;) body(task, workspace);
     }
   };
-  if (team <= 1) return work(0);
-  // The whole pool, even for a smaller team: libgomp ends the threads that a region leaves out.
+  if (workers <= 1) return work(0);
+  // The whole pool, even for fewer workers: libgomp ends the threads that a region leaves out.
 #pragma omp parallel
   work(omp_get_thread_num());
 }

@@ -1,5 +1,5 @@
 // The passes over rows before and after a frozen layer's matrix product.
-#include "ending.h"
+#include "epilogue.h"
 #include "parallel.h"
 
 namespace fas::FAS_ISA {
@@ -47,14 +47,15 @@ void quantize(const Quantize& q, i64 threads) {
   });
 }
 
-void end_linear(const Linear& l, i64 threads) {
+void linear_epilogue(const Linear& l, i64 threads) {
   with_any_storage(l.dtype, [&](auto* type) {
     using S = std::remove_pointer_t<decltype(type)>;
     for_rows(l.rows, l.outputs, threads, [&](i64 top, i64 rows) {
       const Region region{top, rows, 0, l.outputs};
-      if (!l.ranges) return end_region<S, false>(l, region, static_cast<const S*>(l.x) + top * l.outputs, l.outputs);
+      if (!l.ranges)
+        return finish_region<S, false>(l, region, static_cast<const S*>(l.product) + top * l.outputs, l.outputs);
       if constexpr (!std::is_same_v<S, double>)
-        end_region<S, true>(l, region, static_cast<const float*>(l.x) + top * l.outputs, l.outputs);
+        finish_region<S, true>(l, region, static_cast<const float*>(l.product) + top * l.outputs, l.outputs);
     });
   });
 }

@@ -64,7 +64,7 @@ template <class T> class Plan {
     const i64 block_rows = round_up(ceil_div(rows, blocks), 6), row_tasks = s.samples * s.grams() * blocks;
     const i64 column_panels = ceil_div(s.channels, PANEL), width = lesser(PANEL, round_up(s.channels, L));
     const i64 splits = lesser(column_panels, ceil_div(4 * threads, row_tasks));
-    const T scale = T(*static_cast<const T*>(s.loss) * s.gradient_scale());
+    const T scale = T(*static_cast<const T*>(s.grad_loss) * s.gradient_scale());
     const Stored<T> gradient{s.grad_tokens, s.dtype, s.channels};
     struct Workspace {
       T *left, *right, *out;

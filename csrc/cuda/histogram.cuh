@@ -272,7 +272,7 @@ template <class S> __global__ void __launch_bounds__(THREADS, 4) backward_partia
       const Strip z = convolve<false>(h, tile, static_cast<const S*>(h.x), first, x, weights);
       Strip grad_z;
       for (int bin = 0; bin < h.bins; ++bin) {
-        load_map<true, S>(h, tile, {static_cast<const S*>(h.y), first, int(h.bins), bin}, gradients);
+        load_map<true, S>(h, tile, {static_cast<const S*>(h.grad_y), first, int(h.bins), bin}, gradients);
         __syncthreads();
         add_bin_gradient(h, tile, gradients, z, first, bin, grad_z, bin_parts[threadIdx.x / 4] + z.channel);
         __syncthreads();

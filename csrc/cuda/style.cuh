@@ -80,7 +80,7 @@ static __global__ void __launch_bounds__(THREADS, 2) total(Style s) {
 
 // Weights the product by the loss's gradient, and stores it in the tokens' order and type.
 template <class S> __global__ void __launch_bounds__(THREADS, 2) gradient(Style s) {
-  const float scale = float(*static_cast<const float*>(s.loss) * s.gradient_scale());
+  const float scale = float(*static_cast<const float*>(s.grad_loss) * s.gradient_scale());
   for_rows(s, [&](i64 sample, i64 row, i64 offset) {
     S* to = static_cast<S*>(s.grad_tokens) + s.row_offset(sample, row);
     for (i64 c = threadIdx.x; c < s.channels; c += THREADS) to[c] = S(s.matrices[offset + c] * scale);

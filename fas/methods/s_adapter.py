@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fas.backbones.loading import load_vit
 from fas.methods.tsr import Tsr
 from fas.models.base import Model, StyleLayout, new_head
 from fas.models.encoder import Encoder
-from fas.models.weights import load_vit
 from fas.nn import add_adapters
 from fas.settings.model import ModelSettings
 

@@ -4,23 +4,20 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from huggingface_hub import hf_hub_download
 from torch import Tensor, nn
 
+from fas.backbones.hub import CLIP_FILE
+from fas.backbones.loading import load_vit, reading_weights, tagged_name, weights_file
 from fas.errors import FasError
 from fas.models.base import Model, StyleLayout, new_head
 from fas.models.clip_text import TextTower
 from fas.models.encoder import Encoder, Encoding
-from fas.models.weights import explaining_absence, load_vit, pinned
 from fas.nn import add_adapters
 from fas.nn.adapter import Taps
 from fas.settings.model import ModelSettings
 
-CLIP_REPOSITORY = "timm/vit_base_patch16_clip_224.openai"
-REPOSITORIES = {
-    "vit_base_patch16_clip_quickgelu_224.openai": CLIP_REPOSITORY,
-    "vit_base_patch32_clip_quickgelu_224.openai": "timm/vit_base_patch32_clip_224.openai",
-}
+# The image towers that share their text tower's shape.
+BACKBONES = ("vit_base_patch16_clip_quickgelu_224.openai", "vit_base_patch32_clip_quickgelu_224.openai")
 FEATURES = 512
 LOGIT_SCALE = 100.0  # where CLIP's training clamps it, and where the released weights ended
 START_DEVIATION = 0.01
@@ -50,13 +47,9 @@ VARIANTS = {
 
 def _clip_file(settings: ModelSettings) -> str | None:
     """One file holds both towers."""
-    if not settings.pretrained:
-        return None
-    name = pinned(settings)
-    if name not in REPOSITORIES:
-        raise FasError(f"S-CPTL needs CLIP's own image tower, {' or '.join(REPOSITORIES)}, not {name}")
-    with explaining_absence(name, REPOSITORIES[name], settings.weights):
-        return settings.weights or hf_hub_download(REPOSITORIES[name], "open_clip_model.safetensors")
+    if settings.pretrained and tagged_name(settings) not in BACKBONES:
+        raise FasError(f"S-CPTL needs CLIP's own image tower, {' or '.join(BACKBONES)}, not {settings.backbone_name}")
+    return weights_file(settings, [CLIP_FILE])
 
 
 def _draw_start_values(parameters: dict[str, nn.Parameter]) -> None:
@@ -66,50 +59,49 @@ def _draw_start_values(parameters: dict[str, nn.Parameter]) -> None:
 
 
 class SCptlModel(Model):
-    default_backbone = "vit_base_patch16_clip_quickgelu_224.openai"
+    default_backbone = BACKBONES[0]
     default_batch_size = 32
-    foreign_settings: tuple[str, ...] = (
-        "style_weight",
-        "adapter.kind",
-        "adapter.placement",
-        "adapter.bins",
-        "adapter.theta",
-    )
+    foreign_settings = ("style_weight", "adapter.kind", "adapter.placement", "adapter.bins", "adapter.theta")
 
     def __init__(self, settings: ModelSettings) -> None:
         super().__init__(settings)
-        options, file = settings.prompts, _clip_file(settings)
-        self.variant, self.alpha = (variant := VARIANTS[options.variant]), options.alpha
-        vit = load_vit(settings, file, FEATURES).requires_grad_(False)  # its head is CLIP's projection
+        self.variant = VARIANTS[settings.prompts.variant]
+        file = _clip_file(settings)
+        vit = load_vit(settings, FEATURES, file)
         self.adapt(vit)
-        vit.head.requires_grad_(False)
+        vit.head.requires_grad_(False)  # it is CLIP's projection
         self.encoder = Encoder(vit)
-        if variant.head:
+        if self.variant.head:
             self.head = new_head(FEATURES)
-            return
+        else:
+            self._add_text_side(vit, file)
 
-        layers, width = len(vit.blocks), vit.embed_dim * 2 // 3 // 8 * 8  # 12 and 512 for ViT-B
-        self.depth = 1 if variant.shallow else options.depth
-        self.count = options.tokens if variant.tokens or variant.style else 0
+    def _add_text_side(self, vit: Any, file: str | None) -> None:
+        prompts, variant = self.settings.prompts, self.variant
+        layers = len(vit.blocks)
+        width = vit.embed_dim * 2 // 3 // 8 * 8  # 512 for ViT-B
+        self.alpha = prompts.alpha
+        self.depth = 1 if variant.shallow else prompts.depth
+        self.count = prompts.tokens if variant.tokens or variant.style else 0
         if self.count and self.depth > layers:
             raise FasError(f"prompts.depth is {self.depth}, but the towers have {layers} layers")
-        sentences = options.bonafide, options.attack
+        sentences = prompts.bonafide, prompts.attack
         self.text = TextTower(sentences, self.count, width=width, heads=8, layers=layers, output_dim=FEATURES)
         if file:
-            with explaining_absence(settings.backbone_name, CLIP_REPOSITORY, file):
+            with reading_weights(file, self.settings.backbone_name):
                 self.text.load(file)
         if variant.tokens:
             self.tokens = nn.Parameter(torch.empty(self.depth, self.count, width))
         if variant.style:
-            self.style_weight = nn.Parameter(
-                torch.empty(self.depth, 2 * vit.blocks[0].adapter_mlp.up.in_features, width)
-            )
+            # The statistics' projector. Runs store it under these names; TSR's weight is `Tsr.weight`.
+            adapter = self.settings.adapter
+            channels = adapter.width * (adapter.bins if adapter.kind == "s-adapter" else 1)
+            self.style_weight = nn.Parameter(torch.empty(self.depth, 2 * channels, width))
             self.style_bias = nn.Parameter(torch.empty(self.depth, 1, width))
         _draw_start_values(dict(self.named_parameters(recurse=False)))
         self.start_adapters()
         if variant.image:
             self.meta = nn.Sequential(nn.Linear(FEATURES, FEATURES // 16), nn.ReLU(), nn.Linear(FEATURES // 16, width))
-        self._remembered: tuple[Any, Tensor] | None = None
 
     def adapt(self, vit: Any) -> None:
         """Freezes the ViT and gives it its adapters."""
@@ -144,32 +136,18 @@ class SCptlModel(Model):
         elif self.variant.image:
             condition = self.meta(features)[None, :, None]
         else:
-            return self._unconditioned(tokens)
+            return self.text(tokens, self.encoder.kernels, shared=True)
         prompts = condition.expand(-1, -1, self.count, -1) if tokens is None else tokens + condition
         return self.text(prompts, self.encoder.kernels)
 
-    def _unconditioned(self, tokens: Tensor | None) -> Tensor:
-        """Computed again only when a gradient is wanted or a weight has changed."""
-        if (tokens is not None and (self.training or torch.is_grad_enabled())) or torch.compiler.is_compiling():
-            return self.text(tokens, self.encoder.kernels)
-        weights = [*self.text.parameters(), *([self.tokens] if tokens is not None else [])]
-        state = self.encoder.kernels, [(p.data_ptr(), p.is_inference() or p._version) for p in weights]
-        if not self._remembered or self._remembered[0] != state:
-            with torch.inference_mode(False), torch.no_grad():
-                self._remembered = (
-                    state,
-                    self.text(None if tokens is None else self.tokens[:, None], self.encoder.kernels),
-                )
-        return self._remembered[1]
-
-    def train(self, mode: bool = True) -> "SCptlModel":
-        if self.variant.tokens:  # fused optimisers and CUDA graphs change weights without counting it
-            self._remembered = None
-        return super().train(mode)
-
     def statistics(self, taps: list[Taps]) -> Tensor:
         """[J, B, 2 C]: each image's mean and deviation in each layer, mixed with another image's in training."""
-        maps = torch.stack([tap.mixed for tap in taps[: self.depth]]).to(self.style_weight.dtype)  # type: ignore[misc]
+        mixed = [tap.mixed for tap in taps[: self.depth] if tap.mixed is not None]
+        if len(mixed) < self.depth:
+            raise FasError(
+                "the style condition reads each MLP adapter's convolution, so each must set `taps.mixed`"
+            )
+        maps = torch.stack([value.to(self.style_weight.dtype) for value in mixed])
         mean = maps.mean(2)
         deviation = ((maps - mean[:, :, None]).square().mean(2) + 1e-6).sqrt()
         own = torch.cat([mean, deviation], 2)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from fas.errors import FasError
 from fas.models.base import StyleLayout
 from fas.models.encoder import Encoder, Encoding
 from fas.ops import style_loss
@@ -24,8 +25,9 @@ class Tsr:
         count = self.images(layout)
         if not count:
             return None
-        last_mlp = encoding.taps[-1].mlp
-        assert last_mlp is not None
+        last_mlp = encoding.taps[-1].mlp if encoding.taps else None
+        if last_mlp is None or len(encoding.taps) < len(encoder.vit.blocks):
+            raise FasError("TSR reads the last block's MLP, so every block must be or wrap an adapted one")
         patches = last_mlp[:count, encoder.vit.num_prefix_tokens :]
         by_domain = patches.unflatten(0, (layout.domains, layout.samples))
         return self.weight * style_loss(by_domain, kernels=encoder.kernels)

@@ -1,18 +1,24 @@
 """What every method is built from, and the building of one."""
 
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 
+from fas.backbones.loading import pin
 from fas.models.base import Model
 from fas.models.encoder import Backbone
 from fas.models.precision import compute_dtype
-from fas.models.weights import fingerprint, pin, randomise
+from fas.models.weights import fingerprint, randomise
 from fas.settings.fields import from_dict
 from fas.settings.methods import method_class
 from fas.settings.model import ModelSettings
 
 __all__ = ["Model", "build_model", "create_model", "pin"]
+
+_building = threading.RLock()  # the default type belongs to the whole process
 
 
 def create_model(
@@ -42,9 +48,10 @@ def create_model(
 def build_model(settings: ModelSettings, kernels: str, precision: str, device: torch.device) -> Model:
     """Start values come from torch's own generator."""
     compute_dtype(precision, device)  # refuses before anything is downloaded
-    model: Model = method_class(settings.method)(settings)
-    if not settings.pretrained:
-        randomise(model, settings.seed)
+    with _in_float32():
+        model: Model = method_class(settings.method)(settings)
+        if not settings.pretrained:
+            randomise(model, settings.seed)
     model.fingerprint = fingerprint(model)
     model.to(device)
     for backbone in model.modules():
@@ -52,3 +59,15 @@ def build_model(settings: ModelSettings, kernels: str, precision: str, device: t
             backbone.set_precision(precision)
     model.encoder.set_kernels(kernels)
     return model
+
+
+@contextmanager
+def _in_float32() -> Iterator[None]:
+    """Whatever default type the host has set: timm and a user's method both build their layers in that."""
+    with _building:
+        default = torch.get_default_dtype()
+        torch.set_default_dtype(torch.float32)
+        try:
+            yield
+        finally:
+            torch.set_default_dtype(default)

@@ -68,7 +68,8 @@ class Model(nn.Module):
     def losses(self, batch: Batch) -> dict[str, Tensor]:
         """Named scalars, already weighted, with the same names at every step. Training minimises their sum."""
         logits, auxiliary = self(batch.images, batch.layout)
-        return {"cross_entropy": F.cross_entropy(logits, batch.labels), "auxiliary": auxiliary}
+        cross_entropy = F.cross_entropy(logits, batch.labels, label_smoothing=self.settings.label_smoothing)
+        return {"cross_entropy": cross_entropy, "auxiliary": auxiliary}
 
     def notes(self, layout: StyleLayout) -> list[str]:
         """What a user should know about training on batches of this layout."""

@@ -1,11 +1,11 @@
 """Which type the frozen backbone computes in. Trainable weights and the residual stream stay fp32."""
 
-import platform
 from typing import get_args
 
 import torch
 
 from fas.errors import FasError, require_choice
+from fas.ops import private
 from fas.settings.model import Precision
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -13,7 +13,7 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 def has_int8() -> bool:
     """Without VNNI, oneDNN's 8-bit products saturate."""
-    return platform.machine() == "x86_64" and torch.backends.mkldnn.is_available() and torch.cpu._is_vnni_supported()
+    return private.has_vnni() and torch.backends.mkldnn.is_available()
 
 
 def compute_dtype(precision: str, device: torch.device) -> torch.dtype:
@@ -25,6 +25,7 @@ def compute_dtype(precision: str, device: torch.device) -> torch.dtype:
         raise FasError("precision 'int8' needs an x86 processor with AVX-512 VNNI")
     if device.type == "cuda":
         capability = torch.cuda.get_device_capability(device)
-        return torch.bfloat16 if capability >= (8, 0) else torch.float16 if capability >= (7, 0) else torch.float32
-    native = device.type == "cpu" and platform.machine() == "x86_64" and torch.cpu._is_avx512_bf16_supported()
-    return torch.bfloat16 if native else torch.float32
+        if capability >= (8, 0):
+            return torch.bfloat16
+        return torch.float16 if capability >= (7, 0) else torch.float32
+    return torch.bfloat16 if device.type == "cpu" and private.has_avx512_bf16() else torch.float32

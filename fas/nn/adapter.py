@@ -59,10 +59,16 @@ class SAdapter(nn.Module):
                 f"an adapter takes a width of 1 to {MAX_CHANNELS}, 1 to {MAX_BINS} bins and a dropout in [0, 1), "
                 f"not {width}, {bins} and {dropout}"
             )
-        self.kind, self.prefix_tokens, self.convolve_prefix = kind, prefix_tokens, convolve_prefix
-        self.theta, self.dropout, self.kernels = 0.0 if kind == "convpass" else theta, dropout, kernels
+        self.kind = kind
         self.bins = bins if kind == "s-adapter" else 1
-        self.down, self.up = nn.Linear(dim, width), nn.Linear(width * self.bins, dim)
+        self.theta = 0.0 if kind == "convpass" else theta
+        self.dropout = dropout
+        self.prefix_tokens = prefix_tokens
+        self.convolve_prefix = convolve_prefix
+        self.kernels = kernels
+        self.channels = width * self.bins  # between the convolution and the up-projection
+        self.down = nn.Linear(dim, width)
+        self.up = nn.Linear(self.channels, dim)
         nn.init.xavier_uniform_(self.down.weight)
         for start_at_zero in (self.down.bias, self.up.weight, self.up.bias):
             nn.init.zeros_(start_at_zero)
@@ -81,12 +87,13 @@ class SAdapter(nn.Module):
             if taps:
                 taps.mixed = patches
             hidden = quick_gelu(torch.cat([self.mix_prefix(hidden[:, : self.prefix_tokens]), patches], 1))
-        keep = self.draw_mask(tokens)
-        return self.up(hidden if keep is None else hidden * keep / (1 - self.dropout))
+        mask = self.draw_mask(tokens)
+        return self.up(hidden if mask is None else hidden * mask / (1 - self.dropout))
 
     def mix_prefix(self, prefix: Tensor) -> Tensor:
         if self.convolve_prefix:
-            return F.linear(prefix, self.weight[:, :, 1, 1] - self.theta * self.weight.sum((2, 3)))
+            centre = self.weight[:, :, 1, 1] - self.theta * self.weight.sum((2, 3))
+            return F.linear(prefix, centre.to(prefix.dtype))
         return prefix if self.bins == 1 else prefix.repeat_interleave(self.bins, 2)
 
     def mix_patches(self, patches: Tensor, grid: Grid | None) -> Tensor:
@@ -101,14 +108,14 @@ class SAdapter(nn.Module):
         if self.kind == "s-adapter":
             y = cdc_histogram(x, self.weight, self.centers, self.widths, theta=self.theta, kernels=self.kernels)
         else:
-            y = central_difference_conv(x, self.weight, self.theta).permute(0, 2, 3, 1)
+            y = central_difference_conv(x, self.weight.to(x.dtype), self.theta).permute(0, 2, 3, 1)
         return y.flatten(1, 2)
 
     def draw_mask(self, tokens: Tensor) -> Tensor | None:
         """The dropout mask for a batch of tokens. Every backend draws it here, and so gets the same one."""
         if not self.training or not self.dropout:
             return None
-        shape = *tokens.shape[:2], self.up.in_features
+        shape = *tokens.shape[:2], self.channels
         return torch.empty(shape, dtype=torch.bool, device=tokens.device).bernoulli_(1 - self.dropout)
 
     def extra_repr(self) -> str:

@@ -8,10 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fas.errors import FasError
-from fas.ops import native
-from fas.ops.backends import select
+from fas.ops.backends import REFERENCE, launchers, select_for
 from fas.ops.checks import require_floats
-from fas.ops.registration import operator
+from fas.ops.registration import Named, operator
 
 
 def reference(qkv: Tensor) -> Tensor:
@@ -24,40 +23,39 @@ def attention(qkv: Tensor, *, kernels: str = "auto") -> Tensor:
     require_floats("attention", qkv=qkv)
     if qkv.dim() != 5 or qkv.shape[2] != 3:
         raise FasError(f"attention: qkv must have shape [B, N, 3, heads, size], not {list(qkv.shape)}")
-    if select(kernels, qkv.device, qkv.dtype) != "cpp" or not qkv.numel():
+    backend = select_for("attention", kernels, qkv.device, qkv.dtype)
+    if backend == REFERENCE or not qkv.numel():
         return reference(qkv)
-    return _forward(qkv)
+    return _forward(qkv=qkv, backend=backend)
 
 
-def _launch(kernel: str, qkv: Tensor, out: Tensor, gradient: Tensor | None) -> None:
-    sizes = *out.shape, out.shape[-1] ** -0.5, native.DTYPE_CODES[qkv.dtype]
-    native.cpu(kernel, qkv.contiguous(), out.contiguous(), gradient, *sizes)
+def _new_output(qkv: Tensor, **_: Any) -> Tensor:
+    batch, tokens, _three, heads, size = qkv.shape
+    return qkv.new_empty((batch, tokens, heads, size))
 
 
-def _new_output(qkv: Tensor) -> Tensor:
-    return qkv.new_empty((*qkv.shape[:2], *qkv.shape[3:]))
-
-
-def _new_gradient(qkv: Tensor, *_: Any) -> Tensor:
+def _new_gradient(qkv: Tensor, **_: Any) -> Tensor:
     return torch.empty_like(qkv, memory_format=torch.contiguous_format)
 
 
-def _run_forward(qkv: Tensor) -> Tensor:
-    _launch("attention_forward", qkv, out := _new_output(qkv), None)
+def _run_forward(qkv: Tensor, backend: str) -> Tensor:
+    out = _new_output(qkv)
+    launchers(backend).attention_forward(qkv=qkv.contiguous(), out=out)
     return out
 
 
-def _run_backward(qkv: Tensor, grad: Tensor) -> Tensor:
-    _launch("attention_backward", qkv, grad, gradient := _new_gradient(qkv))
-    return gradient
+def _run_backward(qkv: Tensor, grad_out: Tensor, backend: str) -> Tensor:
+    grad_qkv = _new_gradient(qkv)
+    launchers(backend).attention_backward(qkv=qkv.contiguous(), grad_out=grad_out.contiguous(), grad_qkv=grad_qkv)
+    return grad_qkv
 
 
-def _save(ctx: Any, inputs: tuple[Tensor], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs)
+def _save(inputs: Named, output: Tensor) -> Named:
+    return inputs
 
 
-def _differentiate(ctx: Any, grad: Tensor) -> Tensor:
-    return _backward(*ctx.saved_tensors, grad)
+def _differentiate(saved: Named, grad_out: Tensor) -> Named:
+    return {"qkv": _backward(**saved, grad_out=grad_out)}
 
 
 _backward = operator("attention_backward", _run_backward, _new_gradient)

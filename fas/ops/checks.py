@@ -1,6 +1,6 @@
 """Argument checks. The kernels trust their pointers, so nothing reaches them unchecked."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fas.errors import FasError
 from fas.ops.native import DTYPE_CODES
+from fas.ops.registration import needs_gradient
 
 
 def require_floats(operation: str, **tensors: Tensor) -> None:
@@ -36,18 +37,16 @@ def without_autocast(function: Callable[..., Tensor], first: Tensor, *rest: Any)
 
 
 def require_like(
-    operation: str, device: torch.device, expected: Iterable[tuple[Tensor | None, tuple[int, ...], torch.dtype]]
+    operation: str, name: str, tensor: Tensor | None, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
 ) -> None:
-    """Each tensor that is present has its shape and type, on `device`."""
-    for tensor, shape, dtype in expected:
-        if tensor is not None and (tensor.shape != shape or tensor.dtype != dtype or tensor.device != device):
-            raise FasError(
-                f"{operation}: expected {dtype} {list(shape)} on {device}, "
-                f"not {tensor.dtype} {list(tensor.shape)} on {tensor.device}"
-            )
+    """If the tensor is present at all."""
+    if tensor is not None and (tensor.shape != shape or tensor.dtype is not dtype or tensor.device != device):
+        raise FasError(
+            f"{operation}: expected {dtype} {list(shape)} on {device} for {name}, "
+            f"not {tensor.dtype} {list(tensor.shape)} on {tensor.device}"
+        )
 
 
 def require_frozen(operation: str, *weights: Tensor | None) -> None:
-    for weight in weights:
-        if weight is not None and weight.requires_grad and torch.is_grad_enabled():
-            raise FasError(f"{operation} gives the backbone no gradient. To train it, use kernels='reference'")
+    if needs_gradient(*weights):
+        raise FasError(f"{operation} gives the backbone no gradient. To train it, use kernels='reference'")

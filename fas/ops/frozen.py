@@ -1,7 +1,7 @@
 """A frozen linear layer, or two around a GELU. Nothing is saved for the weights' gradients.
 
-On a GPU, PyTorch's own layers already behave so. On a CPU the weights are packed, and the GELU keeps
-only its derivative, so that the backward pass is two products and one multiplication.
+On a GPU, PyTorch's own layers already behave so. On a CPU the GELU saves only its derivative, so that
+the backward pass is two products and one multiplication.
 """
 
 from typing import Any, NamedTuple
@@ -11,11 +11,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fas.errors import FasError
-from fas.ops.backends import select
-from fas.ops.checks import require_frozen, require_like
+from fas.ops.backends import REFERENCE, launchers, select_for
+from fas.ops.checks import require_frozen
 from fas.ops.junction import quick_gelu
-from fas.ops.linear import Ending, linear
-from fas.ops.registration import operator
+from fas.ops.linear import Epilogue
+from fas.ops.registration import Named, needs_gradient, operator
 
 
 class Layer(NamedTuple):
@@ -24,8 +24,14 @@ class Layer(NamedTuple):
 
 
 def reference(x: Tensor, first: Layer, second: Layer | None = None, quick: bool = False) -> Tensor:
-    x = F.linear(x, *first)
-    return F.linear(quick_gelu(x) if quick else F.gelu(x), *second) if second else x
+    x = _linear(x, first)
+    if second is None:
+        return x
+    return _linear(quick_gelu(x) if quick else F.gelu(x), second)
+
+
+def _linear(x: Tensor, layer: Layer) -> Tensor:
+    return F.linear(x, layer.weight.to(x.dtype), None if layer.bias is None else layer.bias.to(x.dtype))
 
 
 def frozen_layers(
@@ -37,30 +43,52 @@ def frozen_layers(
     int8: bool = False,
     kernels: str = "auto",
 ) -> Tensor:
-    """`reference`, for weights of the type of `x`. With `int8`, the products are taken in 8 bits."""
-    if select(kernels, x.device, x.dtype) != "cpp" or not x.numel():
-        if int8 and x.numel():
-            raise FasError("precision='int8' needs the cpp kernels, on a CPU")
+    """`reference`, in the type of `x`. With `int8`, the products are taken in 8 bits."""
+    backend = select_for("layers", kernels, x.device, x.dtype)
+    if not x.numel():
         return reference(x, first, second, quick)
-    if int8 and x.dtype is torch.float64:
-        raise FasError("precision='int8' does not go with float64")
-    width = x.shape[-1]
-    for weight, bias in [first, second] if second else [first]:
-        outputs = weight.shape[0]
-        require_like("frozen_layers", x.device, [(weight, (outputs, width), x.dtype), (bias, (outputs,), x.dtype)])
-        require_frozen("frozen_layers", weight, bias)
-        width = outputs
-    keep = x.requires_grad and torch.is_grad_enabled()
-    return _forward(x, *first, *(second or (None, None)), quick, int8, keep)[0]
+    if int8 and (backend == REFERENCE or x.dtype is torch.float64):
+        raise FasError("precision='int8' needs the cpp kernels, on a CPU, and does not go with float64")
+    if backend == REFERENCE:
+        return reference(x, first, second, quick)
+    _check(first, x.shape[-1], x.device)
+    if second is not None:
+        _check(second, first.weight.shape[0], x.device)
+    y, _ = _forward(
+        x=x,
+        first=first.weight,
+        first_bias=first.bias,
+        second=None if second is None else second.weight,
+        second_bias=None if second is None else second.bias,
+        quick=quick,
+        int8=int8,
+        save=needs_gradient(x),
+        backend=backend,
+    )
+    return y
 
 
-def _new_slopes(x: Tensor, first: Tensor, second: Tensor | None, keep: bool) -> Tensor:
-    return x.new_empty((*x.shape[:-1], first.shape[0]) if keep and second is not None else (0,))
+def _check(layer: Layer, inputs: int, device: torch.device) -> None:
+    weight, bias = layer
+    shape = weight.shape
+    if len(shape) != 2 or shape[1] != inputs or weight.device != device:
+        raise FasError(
+            f"frozen_layers: expected a weight of {inputs} inputs on {device}, not {list(shape)} on {weight.device}"
+        )
+    if bias is not None and (bias.shape != (shape[0],) or bias.device != device):
+        raise FasError(
+            f"frozen_layers: expected a bias of {shape[0]} on {device}, not {list(bias.shape)} on {bias.device}"
+        )
+    require_frozen("frozen_layers", weight, bias)
 
 
-def _fake_forward(x: Tensor, first: Tensor, _: Any, second: Tensor | None, *rest: Any) -> tuple[Tensor, Tensor]:
-    y = x.new_empty((*x.shape[:-1], (first if second is None else second).shape[0]))
-    return y, _new_slopes(x, first, second, rest[-1])
+def _new_slopes(x: Tensor, first: Tensor, second: Tensor | None, save: bool) -> Tensor:
+    return x.new_empty((*x.shape[:-1], first.shape[0]) if save and second is not None else (0,))
+
+
+def _new_outputs(x: Tensor, first: Tensor, second: Tensor | None, save: bool, **_: Any) -> tuple[Tensor, Tensor]:
+    last = first if second is None else second
+    return x.new_empty((*x.shape[:-1], last.shape[0])), _new_slopes(x, first, second, save)
 
 
 def _run_forward(
@@ -71,35 +99,37 @@ def _run_forward(
     second_bias: Tensor | None,
     quick: bool,
     int8: bool,
-    keep: bool,
+    save: bool,
+    backend: str,
 ) -> tuple[Tensor, Tensor]:
-    slopes = _new_slopes(x, first, second, keep)
+    layer = launchers(backend).layer_forward
+    slopes = _new_slopes(x, first, second, save)
     if second is None:
-        return linear(x, first, first_bias, Ending.NONE, None, int8), slopes
-    hidden = linear(x, first, first_bias, Ending.QUICK_GELU if quick else Ending.GELU, slopes if keep else None, int8)
-    return linear(hidden, second, second_bias, Ending.NONE, None, int8), slopes
+        return layer(x, first, first_bias, Epilogue.NONE, slopes=None, int8=int8), slopes
+    gelu = Epilogue.QUICK_GELU if quick else Epilogue.GELU
+    hidden = layer(x, first, first_bias, gelu, slopes=slopes if save else None, int8=int8)
+    return layer(hidden, second, second_bias, Epilogue.NONE, slopes=None, int8=int8), slopes
 
 
-def _fake_backward(grad: Tensor, first: Tensor, *_: Any) -> Tensor:
+def _new_gradient(grad: Tensor, first: Tensor, **_: Any) -> Tensor:
     return grad.new_empty((*grad.shape[:-1], first.shape[1]))
 
 
-def _run_backward(grad: Tensor, first: Tensor, second: Tensor | None, slopes: Tensor) -> Tensor:
-    """Never in 8 bits: the gradients would not hold up."""
+def _run_backward(grad: Tensor, first: Tensor, second: Tensor | None, slopes: Tensor, backend: str) -> Tensor:
+    layer = launchers(backend).layer_backward
     if second is not None:
-        grad = linear(grad, second.T, None, Ending.TIMES_SLOPES, slopes.contiguous(), False)
-    return linear(grad, first.T, None, Ending.NONE, None, False)
+        grad = layer(grad, second, slopes=slopes.contiguous())
+    return layer(grad, first, slopes=None)
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(inputs[1], inputs[3], output[1])
-    ctx.mark_non_differentiable(output[1])
-    ctx.set_materialize_grads(False)
+def _save(inputs: Named, output: tuple[Tensor, Tensor]) -> Named:
+    _, slopes = output
+    return {"first": inputs["first"], "second": inputs["second"], "slopes": slopes, "backend": inputs["backend"]}
 
 
-def _differentiate(ctx: Any, grad: Tensor | None, _: Tensor | None) -> tuple[Tensor | None, ...]:
-    return None if grad is None else _backward(grad, *ctx.saved_tensors), *[None] * 7
+def _differentiate(saved: Named, grad: Tensor) -> Named:
+    return {"x": _backward(**saved, grad=grad)}
 
 
-_backward = operator("frozen_layers_backward", _run_backward, _fake_backward)
-_forward = operator("frozen_layers", _run_forward, _fake_forward, _save, _differentiate)
+_backward = operator("frozen_layers_backward", _run_backward, _new_gradient)
+_forward = operator("frozen_layers", _run_forward, _new_outputs, _save, _differentiate)

@@ -7,10 +7,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fas.errors import FasError
-from fas.ops import native
-from fas.ops.backends import select, triton_kernels
+from fas.ops import native, selfcheck
+from fas.ops.backends import REFERENCE, launchers, select_for
 from fas.ops.checks import require_floats, without_autocast
-from fas.ops.registration import operator
+from fas.ops.registration import Named, operator
 
 MAX_CHANNELS = 64
 MAX_BINS = 16
@@ -48,15 +48,15 @@ def cdc_histogram(
         [B, H, W, C * K] in the type of `x`, under autocast too. Sums are taken in fp32 or fp64.
     """
     _check(x, weight, centers, widths)
-    backend = select(kernels, x.device, x.dtype)
+    backend = select_for("histogram", kernels, x.device, x.dtype)
     dtype = native.sum_dtype(x.dtype)
     if not weight.dtype is centers.dtype is widths.dtype is dtype:
         weight, centers, widths = weight.to(dtype), centers.to(dtype), widths.to(dtype)
     if not x.numel():  # no launch can be empty, and nor can conv2d's map; the gradients are zero
         return (x.unsqueeze(-1) * centers * widths * weight.sum()).flatten(3).to(x.dtype)
-    if backend == "reference":
+    if backend == REFERENCE:
         return without_autocast(reference, x.to(dtype), weight, centers, widths, theta).to(x.dtype).contiguous()
-    return _forward(x, weight, centers, widths, float(theta), backend)
+    return _forward(x=x, weight=weight, centers=centers, widths=widths, theta=float(theta), backend=backend)
 
 
 def _check(x: Tensor, weight: Tensor, centers: Tensor, widths: Tensor) -> None:
@@ -81,62 +81,59 @@ def _check(x: Tensor, weight: Tensor, centers: Tensor, widths: Tensor) -> None:
         )
 
 
-def _new_output(x: Tensor, weight: Tensor, centers: Tensor, *_: Any) -> Tensor:
+def _new_output(x: Tensor, centers: Tensor, **_: Any) -> Tensor:
     batch, height, width, channels = x.shape
     return x.new_empty((batch, height, width, channels * centers.shape[1]))
 
 
-def _new_gradients(x: Tensor, weight: Tensor, centers: Tensor, widths: Tensor, *_: Any) -> list[Tensor]:
+def _new_gradients(x: Tensor, weight: Tensor, centers: Tensor, widths: Tensor, **_: Any) -> list[Tensor]:
     return [torch.empty_like(t, memory_format=torch.contiguous_format) for t in (x, weight, centers, widths)]
 
 
-def _fields(x: Tensor, weight: Tensor, centers: Tensor, widths: Tensor, theta: float) -> tuple[Any, ...]:
-    return x, weight, centers, widths, *x.shape, centers.shape[1], theta, native.DTYPE_CODES[x.dtype]
-
-
 def _run_forward(x: Tensor, weight: Tensor, centers: Tensor, widths: Tensor, theta: float, backend: str) -> Tensor:
-    inputs = x.contiguous(), weight.contiguous(), centers.contiguous(), widths.contiguous()
-    y = _new_output(*inputs)
-    if backend == "triton":
-        triton_kernels("histogram").forward(*inputs, theta, y)
-    else:
-        launch = native.cpu if backend == "cpp" else native.cuda
-        launch("histogram_forward", *_fields(*inputs, theta), y, None, None, None, None, None, None, 0)
+    y = _new_output(x, centers)
+    launchers(backend).histogram_forward(
+        x=x.contiguous(),
+        weight=weight.contiguous(),
+        centers=centers.contiguous(),
+        widths=widths.contiguous(),
+        theta=theta,
+        y=y,
+    )
     return y
 
 
 def _run_backward(
-    x: Tensor, weight: Tensor, centers: Tensor, widths: Tensor, grad: Tensor, theta: float, backend: str
+    x: Tensor, weight: Tensor, centers: Tensor, widths: Tensor, grad_y: Tensor, theta: float, backend: str
 ) -> list[Tensor]:
-    inputs = x.contiguous(), weight.contiguous(), centers.contiguous(), widths.contiguous()
-    grad = grad.contiguous()
-    gradients = _new_gradients(*inputs)
-    if backend == "cpp":
-        native.cpu("histogram_backward", *_fields(*inputs, theta), grad, *gradients, None, None, 0)
-        return gradients
-    # On a GPU, a first launch leaves the convolution's gradient and partial sums for a second.
-    batch, height, width, _ = x.shape
-    if backend == "triton":
-        groups = triton_kernels("histogram").groups(batch * height * width)
-    else:
-        groups = native.cuda_module().histogram_groups(batch, height, width)
-    grad_z = weight.new_empty(x.shape)
-    partials = weight.new_empty((groups, weight.numel() + 2 * centers.numel()))
-    if backend == "triton":
-        triton_kernels("histogram").backward(*inputs, theta, grad, *gradients, grad_z, partials)
-    else:
-        native.cuda("histogram_backward", *_fields(*inputs, theta), grad, *gradients, grad_z, partials, groups)
-    return gradients
+    grad_x, grad_weight, grad_centers, grad_widths = _new_gradients(x, weight, centers, widths)
+    launchers(backend).histogram_backward(
+        x=x.contiguous(),
+        weight=weight.contiguous(),
+        centers=centers.contiguous(),
+        widths=widths.contiguous(),
+        theta=theta,
+        grad_y=grad_y.contiguous(),
+        grad_x=grad_x,
+        grad_weight=grad_weight,
+        grad_centers=grad_centers,
+        grad_widths=grad_widths,
+    )
+    return [grad_x, grad_weight, grad_centers, grad_widths]
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[:4])
-    ctx.settings = inputs[4:]
+def _save(inputs: Named, output: Tensor) -> Named:
+    return inputs
 
 
-def _differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    return *_backward(*ctx.saved_tensors, grad, *ctx.settings), None, None
+def _differentiate(saved: Named, grad_y: Tensor) -> Named:
+    x, weight, centers, widths = _backward(**saved, grad_y=grad_y)
+    return {"x": x, "weight": weight, "centers": centers, "widths": widths}
 
 
 _backward = operator("cdc_histogram_backward", _run_backward, _new_gradients)
 _forward = operator("cdc_histogram", _run_forward, _new_output, _save, _differentiate)
+
+selfcheck.CASES["cdc_histogram"] = selfcheck.Case(
+    "histogram", cdc_histogram, [(3, 14, 14, 8), (8, 8, 3, 3), (8, 1), (8, 1)]
+)

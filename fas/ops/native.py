@@ -1,4 +1,4 @@
-"""Calls into the compiled modules. Arguments follow the order of the structs in csrc/common."""
+"""Calls into the compiled modules. `fields` are named as in the kernel's struct in csrc/common."""
 
 import functools
 import importlib
@@ -7,6 +7,7 @@ from types import ModuleType
 from typing import Any
 
 import torch  # before the modules, so that they share its OpenMP threads
+from torch import Tensor
 
 from fas.errors import require_choice
 
@@ -27,8 +28,9 @@ def cpu_module() -> ModuleType:
     return getattr(module, name)
 
 
-def cpu(kernel: str, *fields: Any) -> None:
-    getattr(cpu_module(), kernel)(torch.get_num_threads(), *fields)
+def cpu(kernel: str, fields: dict[str, Any]) -> None:
+    fields["dtype"] = DTYPE_CODES[fields["dtype"]]
+    getattr(cpu_module(), kernel)(torch.get_num_threads(), fields)
 
 
 @functools.cache
@@ -36,9 +38,32 @@ def cuda_module() -> ModuleType:
     return importlib.import_module("fas._cuda")
 
 
-def cuda(kernel: str, *fields: Any) -> None:
-    """Queues a kernel on the current stream of the first tensor's device."""
-    device = fields[0].device
+def cuda(kernel: str, device: torch.device, fields: dict[str, Any]) -> None:
+    """Queues a kernel on the device's current stream."""
+    fields["dtype"] = DTYPE_CODES[fields["dtype"]]
     with torch.cuda.device(device):
         cuda_module().use_device(device.index)  # the module has a CUDA runtime of its own
-        getattr(cuda_module(), kernel)(torch.cuda.current_stream().cuda_stream, *fields)
+        getattr(cuda_module(), kernel)(torch.cuda.current_stream().cuda_stream, fields)
+
+
+def with_histogram_sizes(fields: dict[str, Any]) -> dict[str, Any]:
+    batch, height, width, channels = fields["x"].shape
+    bins = fields["centers"].shape[1]
+    fields.update(batch=batch, height=height, width=width, channels=channels, bins=bins)
+    fields.update(groups=0, dtype=fields["x"].dtype)
+    return fields
+
+
+def with_style_sizes(fields: dict[str, Any], token_space: bool) -> dict[str, Any]:
+    domains, samples, length, channels = fields["tokens"].shape
+    fields.update(domains=domains, samples=samples, length=length, channels=channels)
+    fields.update(token_space=token_space, dtype=fields["tokens"].dtype)
+    return fields
+
+
+def gram_shape(tokens: Tensor, token_space: bool) -> tuple[int, int, int]:
+    """Of `style_loss`'s Gram matrices; csrc/common/style.h has the two spaces."""
+    domains, samples, length, channels = tokens.shape
+    if token_space:
+        return samples, domains * length, domains * length
+    return domains * samples, channels, channels

@@ -18,19 +18,6 @@ Precision = Literal["auto", "fp32", "bf16", "fp16", "int8"]
 
 
 @dataclass(frozen=True)
-class Method:
-    backbone: str
-    batch_size: int
-
-
-METHODS = {
-    "s-adapter": Method("vit_base_patch16_224", 48),
-    "s-cptl": Method("vit_base_patch16_clip_quickgelu_224.openai", 32),
-    "combined": Method("vit_base_patch16_clip_quickgelu_224.openai", 32),
-}
-
-
-@dataclass(frozen=True)
 class NoOptions:
     """For a method with no settings of its own."""
 
@@ -104,6 +91,8 @@ class ModelSettings(Checked):
     """Keep only this many of the backbone's blocks."""
     style_weight: float = within(0, 1e6, 0.1)
     """Weight of token style regularisation, lambda."""
+    label_smoothing: float = within(0, 1, 0.0)
+    """Share of each label that the cross-entropy spreads over both classes."""
     seed: int = within(0, 2**32 - 1, 0)
     """Of the start values, the validation split, the sample order, the augmentation and dropout."""
     adapter: AdapterSettings = AdapterSettings()

@@ -7,6 +7,8 @@ import sysconfig
 import tempfile
 from pathlib import Path
 
+from fas.ops.native import DTYPE_CODES
+
 SHIM = Path(__file__).parent
 CSRC = SHIM.parents[1] / "csrc"
 
@@ -29,3 +31,8 @@ def shim_module():
         module = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(module)
         return module
+
+
+def launch_on_host(kernel, device, fields):
+    """Stands in for `fas.ops.native.cuda`."""
+    getattr(shim_module(), kernel)(0, fields | {"dtype": DTYPE_CODES[fields["dtype"]]})

@@ -19,25 +19,15 @@ template <class S> void run_histogram(DType dtype, i64 B, i64 H, i64 W, i64 C, i
   Tensor<float> weight(C * C * 9), centers(C * K), widths(C * K), grad_z(size),
       partials(groups * (C * C * 9 + 2 * C * K));
   Tensor<float> grad_weight(C * C * 9), grad_centers(C * K), grad_widths(C * K);
-  const Histogram h{x.data,
-                    weight.data,
-                    centers.data,
-                    widths.data,
-                    B,
-                    H,
-                    W,
-                    C,
-                    K,
-                    0.7,
-                    dtype,
-                    y.data,
-                    grad_x.data,
-                    grad_weight.data,
-                    grad_centers.data,
-                    grad_widths.data,
-                    grad_z.data,
-                    partials.data,
-                    groups};
+  Histogram h{x.data, weight.data, centers.data, widths.data, B, H, W, C, K, 0.7, dtype};
+  h.y = h.grad_y = y.data;
+  h.grad_x = grad_x.data;
+  h.grad_weight = grad_weight.data;
+  h.grad_centers = grad_centers.data;
+  h.grad_widths = grad_widths.data;
+  h.grad_z = grad_z.data;
+  h.partials = partials.data;
+  h.groups = groups;
   histogram_forward(h, 0);
   histogram_backward(h, 0);
 }
@@ -46,8 +36,12 @@ void run_style(i64 D, i64 n, i64 N, i64 C, bool token_space) {
   const i64 size = D * n * N * C, gram_size = token_space ? n * D * N * D * N : D * n * C * C;
   Tensor<float> tokens(size), gradient(size), basis(size), grams(gram_size), coefficients(gram_size), loss(1);
   Tensor<float> partials(style::GROUPS);
-  Style s{tokens.data,  D, n, N, C, DType::f32, token_space, coefficients.data, loss.data, gradient.data, basis.data,
-          partials.data};
+  Style s{tokens.data, D, n, N, C, DType::f32, token_space};
+  s.coefficients = coefficients.data;
+  s.loss = s.grad_loss = loss.data;
+  s.grad_tokens = gradient.data;
+  s.matrices = basis.data;
+  s.partials = partials.data;
   style_basis(s, 0);
   style_backward(s, 0);
   s.matrices = grams.data;

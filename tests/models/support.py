@@ -4,6 +4,14 @@ import torch.nn.functional as F
 from fas.models.base import StyleLayout
 
 
+def photographs(count, side=224):
+    from skimage import data
+
+    pictures = [data.astronaut(), data.chelsea(), data.coffee(), data.rocket()][:count]
+    floats = [torch.from_numpy(picture).permute(2, 0, 1)[None] / 255 for picture in pictures]
+    return torch.cat([torch.nn.functional.interpolate(picture, side, mode="area") for picture in floats])
+
+
 def step(model, images, layout=StyleLayout(2, 1)):  # noqa: B008
     """The logits, the auxiliary loss, and the gradients of one training pass, with fixed dropout masks."""
     torch.manual_seed(1)

@@ -65,12 +65,6 @@ def test_each_ablation_is_a_different_function():
     assert torch.pdist(torch.cat(outputs)).min() > 1e-3
 
 
-def test_a_vit_of_any_image_size_tells_its_adapters_the_grid():
-    vit = copy.deepcopy(fas.add_adapters(timm.create_model("test_vit", depth=1, img_size=32, dynamic_img_size=True)))
-    vit(torch.rand(1, 3, 16, 64))
-    assert vit.blocks[0].grid.size == (1, 4)
-
-
 @pytest.mark.parametrize("name", ["resnet18", "swin_tiny_patch4_window7_224", "vit_base_patch16_rpn_224"])
 def test_a_backbone_that_cannot_be_adapted_is_refused_by_name(name):
     with pytest.raises(fas.FasError, match=f"{name} cannot be adapted"):

@@ -42,11 +42,11 @@ def call_junction(
 ):
     batch, tokens, dim = residual.shape
     scale, weight, bias = residual.new_ones(3, dim).cumsum(1).cumsum(0).remainder(7).sub(3).div(4)
-    keep = torch.arange(batch * tokens * prefix.shape[2], device=residual.device).view(batch, tokens, -1) % 5 > 0
+    mask = torch.arange(batch * tokens * prefix.shape[2], device=residual.device).view(batch, tokens, -1) % 5 > 0
     parts = {
         "branch": branch,
         "scale": scale,
-        "keep": keep,
+        "mask": mask,
         "hidden": Bottleneck(prefix, patches),
         "up": Affine(up_weight, up_bias),
     }

@@ -51,7 +51,7 @@ def test_a_missing_cuda_module_costs_only_that_backend(monkeypatch):
 def test_the_check_passes_in_any_state_and_draws_no_global_numbers(backend):
     state = torch.get_rng_state()
     with torch.inference_mode(), torch.autocast(backend.device, torch.bfloat16):
-        result = selfcheck.check(backend.name, torch.device(backend.device))
+        result = backends.check(backend.name, torch.device(backend.device))
     assert result.fault is None
     assert 0 < result.error < 1e-5
     assert torch.equal(state, torch.get_rng_state())
@@ -60,13 +60,13 @@ def test_the_check_passes_in_any_state_and_draws_no_global_numbers(backend):
 def test_the_check_finds_a_wrong_gradient(monkeypatch):
     launch = native.cpu
 
-    def faulty(kernel, *fields):
-        launch(kernel, *fields)
+    def faulty(kernel, fields):
+        launch(kernel, fields)
         if kernel == "histogram_backward":
-            fields[13].mul_(1.001)  # the weight's gradient
+            fields["grad_weight"].mul_(1.001)
 
     monkeypatch.setattr(native, "cpu", faulty)
-    assert "cdc_histogram in torch.float32 differs" in selfcheck.check("cpp", CPU).fault
+    assert "cdc_histogram in torch.float32 differs" in backends.check("cpp", CPU).fault
 
 
 @pytest.fixture
@@ -78,7 +78,7 @@ def pretend_gpu(monkeypatch):
         checked.append(name)
         return selfcheck.Result(1.0, "it differs" if name == "triton" else None)
 
-    monkeypatch.setattr(selfcheck, "check", check)
+    monkeypatch.setattr(backends, "check", check)
     monkeypatch.setattr(backends, "obstacle", lambda *_: None)
     monkeypatch.setattr(backends, "_chosen", {})
     monkeypatch.setattr(backends, "_trusted", {})

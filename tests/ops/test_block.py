@@ -8,6 +8,7 @@ import torch
 
 from fas.errors import FasError
 from fas.models.precision import has_int8
+from fas.ops import native
 from fas.ops.attention import attention
 from fas.ops.frozen import Layer, frozen_layers
 from tests.conftest import CPP, TRITON, Backend
@@ -30,7 +31,7 @@ class TestJunction:
         check(call_junction, backend, junction_inputs(1 if backend.emulated else 3, dtype, 50, 1, 192))
 
     @pytest.mark.parametrize(
-        "without", [("scale", "keep"), ("branch", "hidden", "up", "keep"), ("down",), ("hidden", "up", "keep", "down")]
+        "without", [("scale", "mask"), ("branch", "hidden", "up", "mask"), ("down",), ("hidden", "up", "mask", "down")]
     )
     def test_absent_parts(self, use_backend, name, without):
         check(partial(call_junction, without=without), use_backend(name), junction_inputs(2, torch.float32))
@@ -71,13 +72,13 @@ def test_layers(use_backend, name, dtype, hidden, quick):
 def test_layers_of_any_shape():
     choose = random.Random(0)
     for _ in range(30):
-        rows, width, hidden = choose.randint(1, 500), 4 * choose.randint(1, 40), 4 * choose.randint(0, 40)
+        rows, width, hidden = choose.randint(1, 1300), 4 * choose.randint(1, 40), 4 * choose.randint(0, 40)
         check(partial(call_layers, hidden=hidden), Backend("cpp"), [torch.randn(rows, width).bfloat16() / 4])
 
 
-@pytest.mark.skipif("cpp-avx2" not in CPP, reason="only the AVX2 build has an fp32 product")
-def test_fp32_layers_of_any_shape_and_on_any_number_of_threads(use_backend, monkeypatch):
-    choose, backend = random.Random(0), use_backend("cpp-avx2")
+@pytest.mark.parametrize("name", [name for name in CPP if name in ("cpp-avx2", "cpp-avx512")])
+def test_fp32_layers_of_any_shape_and_on_any_number_of_threads(use_backend, monkeypatch, name):
+    choose, backend = random.Random(0), use_backend(name)
     for _ in range(20):
         function = partial(call_layers, hidden=choose.randint(0, 800))
         inputs = [torch.randn(choose.randint(1, 500), choose.randint(1, 800)) / 16]
@@ -103,7 +104,7 @@ def test_gradcheck_on_the_real_kernel(name):
 
 @pytest.mark.parametrize("change", [lambda w: w.mul_(2), lambda w: w.data.mul_(2), lambda w: w[3, 0].add_(5)])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_a_changed_weight_is_packed_again(change, dtype):
+def test_a_changed_weight_is_seen(change, dtype):
     x, layer = torch.randn(4, 80).to(dtype), Layer(torch.randn(6, 80).to(dtype), None)
     frozen_layers(x, layer)
     change(layer.weight)
@@ -113,7 +114,7 @@ def test_a_changed_weight_is_packed_again(change, dtype):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 def test_autocast_reaches_no_product_without_onednn(use_backend, monkeypatch, dtype):
     use_backend("cpp-baseline")
-    monkeypatch.setattr("fas.ops.linear._onednn_runs", lambda _: False)
+    monkeypatch.setattr("fas.ops.private.onednn_runs", lambda _: False)
     function, inputs = partial(call_layers, kernels="cpp"), [torch.randn(9, 16).to(dtype) / 4]
     with torch.autocast("cpu", torch.bfloat16):
         found = evaluate(function, inputs)
@@ -129,6 +130,13 @@ def test_a_wrong_shape_is_refused():
     branch, *rest = junction_inputs(2, torch.float32)
     with pytest.raises(FasError, match=r"expected torch.float32 \[2, 7, 40\]"):
         call_junction(branch[:1], *rest, kernels="cpp")
+
+
+@pytest.mark.parametrize(("change", "message"), [({"row": 1}, "unknown argument"), ({"rows": None}, "argument rows")])
+def test_a_kernel_refuses_a_misnamed_argument(change, message):
+    fields = {"rows": 0, "columns": 1, "dtype": torch.float32} | change
+    with pytest.raises(TypeError, match=message):
+        native.cpu("quantize", {name: value for name, value in fields.items() if value is not None})
 
 
 @needs_int8

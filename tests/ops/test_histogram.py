@@ -37,7 +37,7 @@ def test_maps_in_several_bands_and_batches_in_groups(every_backend, shape):
 def test_a_gpu_program_that_takes_several_tiles(name, use_backend, monkeypatch):
     backend = use_backend(name)
     if name == "triton":
-        monkeypatch.setattr(histogram.triton_kernels("histogram"), "MAX_GROUPS", 2)
+        monkeypatch.setattr("fas.triton_kernels.histogram.MAX_GROUPS", 2)
     else:
         monkeypatch.setattr(histogram.native.cuda_module(), "histogram_groups", lambda *_: 2)
     check(backend, histogram_inputs(5, 7, 9, 8, 2, device=backend.device))

@@ -32,7 +32,7 @@ def calls():
         yield True, call_junction, junction_inputs(2, dtype, 197, 1, 768)
     yield (
         True,
-        partial(call_junction, without=("branch", "hidden", "up", "keep")),
+        partial(call_junction, without=("branch", "hidden", "up", "mask")),
         junction_inputs(1, dtype, 197, 1, 192),
     )
     yield True, partial(call_junction, without=("down", "scale")), junction_inputs(1, dtype, 1, 1, 1024)
@@ -43,13 +43,16 @@ def calls():
     yield False, style_loss, [torch.randn(5, 1, 1, 37)]
 
 
-def compile_launch(kernel, arguments, constants, capability):
+def compile_launch(kernel, arguments, capability):
     """Specialises as Triton's launcher does: on aligned pointers, and on integers that are 1 or 16 n."""
-    options = {name: constants.pop(name) for name in ("num_warps", "num_stages") if name in constants}
+    options = {name: arguments.pop(name) for name in ("num_warps", "num_stages") if name in arguments}
+    assert set(arguments) == set(kernel.arg_names)
+    constants = {}
     signature, attributes = dict.fromkeys(kernel.arg_names, "constexpr"), {}
-    for parameter, value in zip(kernel.params, arguments, strict=False):
+    for parameter in kernel.params:
+        value = arguments[parameter.name]
         plain = isinstance(value, int) and not parameter.do_not_specialize
-        if value is None or (plain and value == 1):
+        if parameter.is_constexpr or value is None or (plain and value == 1):
             constants[parameter.name] = value
             continue
         signature[parameter.name] = (
@@ -72,15 +75,15 @@ def compile_launch(kernel, arguments, constants, capability):
 
 def main(capability):
     launches = []
-    common.launch = lambda kernel, grid, *arguments, **constants: launches.append((kernel, arguments, constants))
+    common.launch = lambda kernel, grid, **arguments: launches.append((kernel, arguments))
     backends.obstacle = lambda *_: None
     for tuned, function, inputs in calls():
         evaluate(lambda *values, function=function: function(*values, kernels="triton"), inputs)
         while launches:
-            kernel, arguments, constants = launches.pop(0)
+            kernel, arguments = launches.pop(0)
             about = {"triton": triton.__version__, "kernel": kernel.__name__, "tuned": tuned}
             about["input"] = f"{inputs[0].dtype} {list(inputs[0].shape)}"
-            print(json.dumps(about | compile_launch(kernel, arguments, constants, capability)))
+            print(json.dumps(about | compile_launch(kernel, arguments, capability)))
 
 
 if __name__ == "__main__":

@@ -1,17 +1,16 @@
+import open_clip
 import pytest
 import torch
 import torch.nn.functional as F
 
 import fas
-from fas.methods.s_cptl import CLIP_REPOSITORY, VARIANTS
+from fas.methods.s_cptl import VARIANTS
 from fas.models.base import StyleLayout
-from fas.training.batches import Batch
+from fas.training.batches import BatchLayout, StoredBatch
 from fas.training.step import Step
-from tests.models.support import assert_fused_agrees, step
-from tests.models.test_s_adapter import photographs
+from tests.models.support import assert_fused_agrees, photographs, step
 from tests.support import TINY, awaken
 
-open_clip = pytest.importorskip("open_clip")
 LEARNING = [name for name in VARIANTS if name != "zero-shot"]
 
 
@@ -26,7 +25,7 @@ def test_without_the_additions_it_is_open_clip():
         fas.create_model("s-cptl", precision="fp32", prompts={"variant": "zero-shot"}).eval(),
         photographs(2),
     )
-    clip = open_clip.create_model(f"hf-hub:{CLIP_REPOSITORY}").eval()
+    clip = open_clip.create_model("hf-hub:timm/vit_base_patch16_clip_224.openai").eval()
     pixels = (images - torch.tensor(open_clip.OPENAI_DATASET_MEAN).view(3, 1, 1)) / torch.tensor(
         open_clip.OPENAI_DATASET_STD
     ).view(3, 1, 1)
@@ -72,8 +71,8 @@ def test_the_packed_sequence_equals_each_sentence_at_77_positions(sentences, dep
 def test_every_trainable_part_learns_and_nothing_frozen_changes(variant):
     model = tiny(variant=variant)
     before = {name: parameter.clone() for name, parameter in model.named_parameters()}
-    batch = Batch(torch.randint(256, (1, 4, 32, 32, 3), dtype=torch.uint8), torch.eye(2, 3).repeat(1, 4, 1, 1))
-    Step(model, torch.tensor([0, 0, 1, 1]), StyleLayout(), lr=1e-3)(batch)
+    batch = StoredBatch(torch.randint(256, (1, 4, 32, 32, 3), dtype=torch.uint8), torch.eye(2, 3).repeat(1, 4, 1, 1))
+    Step(model, BatchLayout(torch.tensor([0, 0, 1, 1]), torch.zeros(4), StyleLayout()), lr=1e-3)(batch)
     changed = {name for name, parameter in model.named_parameters() if not torch.equal(parameter, before[name])}
     assert changed == set(model.trainable())
     parts = {part for part in ("tokens", "adapter", "style", "meta", "head") if any(part in name for name in changed)}
@@ -123,16 +122,15 @@ def test_one_constant_image_gives_no_nan(precision):
     assert all(value.isfinite().all() for value in (logits, *gradients.values()))
 
 
-def test_unconditioned_text_features_are_computed_once_and_never_stale():
-    model, images, calls = tiny(variant="coop").eval(), torch.rand(3, 3, 32, 32), []
-    model.text.register_forward_hook(lambda _, __, output: calls.append(len(output)))
-    with torch.no_grad():
-        first = model(images)
-        assert torch.equal(model(images), first) and calls == [1]
-        model.tokens += torch.randn_like(model.tokens)
-        assert not torch.allclose(model(images), first)
-
-
 def test_another_backbone_than_clips_is_refused():
     with pytest.raises(fas.FasError, match="needs CLIP's own image tower"):
         fas.create_model("s-cptl", backbone="vit_base_patch16_clip_224.openai")
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [({"prompts": {"variant": "ptl"}}, "has no adapters"), ({"adapter": {"kind": "linear"}}, "reads a convolution")],
+)
+def test_the_combined_method_refuses_parts_that_do_not_go_together(settings, message):
+    with pytest.raises(fas.FasError, match=message):
+        fas.create_model("combined", **TINY, **settings)

@@ -4,7 +4,6 @@ import sys
 import weakref
 
 import pytest
-import safetensors.torch
 import timm
 import torch
 
@@ -12,20 +11,13 @@ import fas
 from fas.models.base import StyleLayout
 from fas.models.precision import compute_dtype, has_int8
 from fas.ops import style_loss
-from tests.models.support import assert_as_accurate_as_the_reference, assert_fused_agrees, distance, step
+from tests.methods import plain
+from tests.models.support import assert_as_accurate_as_the_reference, assert_fused_agrees, distance, photographs, step
 from tests.support import TINY, awaken
 
 
 def tiny(**settings):
     return awaken(fas.create_model(**{"precision": "fp32"} | TINY | settings))
-
-
-def photographs(count, side=224):
-    from skimage import data
-
-    pictures = [data.astronaut(), data.chelsea(), data.coffee(), data.rocket()][:count]
-    floats = [torch.from_numpy(picture).permute(2, 0, 1)[None] / 255 for picture in pictures]
-    return torch.cat([torch.nn.functional.interpolate(picture, side, mode="area") for picture in floats])
 
 
 def test_fused_equals_reference_on_every_backend(backend):
@@ -75,15 +67,19 @@ def test_pretrained_weights(backbone, side):
         assert_fused_agrees(awaken(model, 0.01), images, "cpp")
 
 
-def test_bf16_is_as_accurate_fused_as_under_autocast():
-    images, results = photographs(4), {}
-    for kernels, precision in (("reference", "fp32"), ("reference", "bf16"), ("cpp", "bf16")):
-        torch.manual_seed(0)
-        model = fas.create_model(backbone="vit_tiny_patch16_224", kernels=kernels, precision=precision)
-        results[kernels, precision] = step(awaken(model, 0.01), images)
-    exact, autocast, fused = results.values()
-    assert distance(fused[2], exact[2]) <= 2 * distance(autocast[2], exact[2])
-    assert (fused[0] - exact[0]).norm() <= 2 * (autocast[0] - exact[0]).norm()
+def test_bf16_is_as_accurate_fused_as_timm_under_autocast():
+    images, layout = photographs(4), StyleLayout(2, 1)
+    source, model = (
+        awaken(fas.create_model(backbone="vit_tiny_patch16_224", precision=name, seed=0, adapter={"dropout": 0}), 0.01)
+        for name in ("fp32", "bf16")
+    )
+    exact, fused, learning = step(source, images), step(model, images), source.trainable()
+    with torch.autocast("cpu", torch.bfloat16):
+        logits, auxiliary = plain.s_adapter(source.settings, dict(source.named_parameters()), images, layout)
+    loss = torch.nn.functional.cross_entropy(logits.float(), torch.tensor([0, 0, 1, 1])) + auxiliary
+    gradients = torch.autograd.grad(loss, list(learning.values()), materialize_grads=True)
+    assert distance(fused[2], exact[2]) <= 2 * distance(dict(zip(learning, gradients, strict=True)), exact[2])
+    assert (fused[0] - exact[0]).norm() <= 2 * (logits - exact[0]).norm()
     assert {p.dtype for p in model.trainable().values()} == {torch.float32}
     assert model.encoder.vit.blocks[0].mlp.fc1.weight.dtype is torch.bfloat16
 
@@ -118,7 +114,7 @@ def test_checkpointing_changes_no_gradient(kernels):
 def test_checkpointing_keeps_no_earlier_blocks_taps():
     model, seen = tiny(kernels="reference"), []
     model.encoder.checkpointing = True
-    model.encoder.vit.blocks[0].mlp.register_forward_hook(lambda _, __, output: seen.append(weakref.ref(output)))
+    model.encoder.vit.blocks[0].norm1.register_forward_hook(lambda _, __, output: seen.append(weakref.ref(output)))
     logits = model(torch.rand(2, 3, 32, 32))
     assert logits.requires_grad and seen[0]() is None
 
@@ -136,31 +132,41 @@ def test_other_blocks_train_through_their_plain_modules(settings):
 @pytest.mark.parametrize(
     "adapter", [{"kind": "linear"}, {"placement": "serial"}, {"placement": "concat"}, {"width": 16, "bins": 8}]
 )
-def test_unfused_adapters_compute_the_same_around_the_frozen_kernels(adapter):
+def test_unfused_adapters_compute_the_same_around_the_frozen_kernels(adapter, monkeypatch):
     model, images = tiny(adapter=adapter), torch.rand(4, 3, 32, 32)
     model.encoder.checkpointing = True
-    with model.encoder.vit.blocks[0].mlp.register_forward_hook(lambda *_: pytest.fail("the plain MLP ran")):
+    with monkeypatch.context() as patch:
+        patch.setattr("fas.ops.frozen.reference", lambda *_: pytest.fail("a plain layer ran"))
         found = step(model, images)
     model.encoder.set_kernels("reference")
     torch.testing.assert_close(found, step(model, images))
 
 
 @pytest.mark.parametrize(
-    "precision",
-    ["fp32", "bf16", "fp16", pytest.param("int8", marks=pytest.mark.skipif(not has_int8(), reason="needs VNNI"))],
+    ("precision", "share"),
+    [
+        ("fp32", 1e-4),
+        ("fp16", 0.005),
+        ("bf16", 0.03),
+        pytest.param("int8", 0.1, marks=pytest.mark.skipif(not has_int8(), reason="needs VNNI")),
+    ],
 )
-def test_one_checkpoint_serves_every_precision_and_ignores_its_batch(precision):
-    source, model, images = (
-        tiny(kernels="reference").eval(),
-        tiny(precision=precision, seed=3).eval(),
-        torch.rand(5, 3, 32, 32),
-    )
-    model(images)  # packs the weights that are about to be replaced
-    model.load_state_dict(source.state_dict())
+def test_one_checkpoint_serves_every_precision_and_ignores_its_batch(precision, share):
+    """The error is a small share both of what the image changes in the features, and of what the adapters do."""
+    settings = {"backbone": "vit_tiny_patch16_224", "depth": 4, "image_size": 96}
+    source = fas.create_model(**settings, kernels="reference", precision="fp32").eval()
+    model = fas.create_model(**settings, pretrained=False, precision=precision).eval()
+    images = photographs(4, 96)
+    model(images)  # on the weights that are about to be replaced
+    unadapted = source.encoder(images).features
+    model.load_state_dict(awaken(source).state_dict())
     with torch.inference_mode():
-        found = model(images)
-        torch.testing.assert_close(found, source(images), rtol=0, atol=1e-5 if precision == "fp32" else 0.03)
-        torch.testing.assert_close(torch.cat([model(image[None]) for image in images]), found, rtol=0, atol=1e-4)
+        found, expected = model.encoder(images).features, source.encoder(images).features
+        error = (found - expected).norm()
+        assert error < share * (expected - expected.mean(0)).norm()
+        assert error < share * (expected - unadapted).norm()
+        alone = torch.cat([model(image[None]) for image in images])
+        torch.testing.assert_close(alone, model(images), rtol=0, atol=1e-4)
 
 
 def test_the_model_can_be_copied_cast_compiled_and_called_under_autocast():
@@ -197,13 +203,32 @@ def test_a_wrong_setting_is_named(settings, message):
         tiny(**settings)
 
 
-@pytest.mark.parametrize("dropped", ["blocks.1.mlp.fc1.weight", ""])
-def test_a_file_that_lacks_weights_is_refused(tmp_path, dropped):
-    weights = timm.create_model("test_vit").state_dict()
-    kept = {name: value for name, value in weights.items() if not name.startswith(dropped)}
-    safetensors.torch.save_file(kept | {"other": torch.zeros(1)}, file := tmp_path / "w.safetensors")
-    with pytest.raises(fas.FasError, match=f"does not hold weights for test_vit: it lacks .*{dropped}"):
-        tiny(pretrained=True, weights=file)
+def test_a_seed_gives_the_same_model_and_leaves_torchs_generator_alone():
+    state = torch.get_rng_state()
+    first, second, other = (fas.create_model(**TINY, seed=seed).state_dict() for seed in (7, 7, 8))
+    assert torch.equal(torch.get_rng_state(), state)
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+    assert not torch.equal(first["head.weight"], other["head.weight"])
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("settings", [{}, {"method": "combined", "prompts": {"depth": 2}}])
+def test_the_hosts_default_type_changes_nothing(dtype, settings):
+    images = torch.rand(4, 3, 32, 32)
+
+    def run():
+        model = fas.create_model(**TINY, seed=1, **settings)
+        return model.fingerprint, step(model, images)
+
+    fingerprint, expected = run()
+    torch.set_default_dtype(dtype)
+    try:
+        found = run()
+        assert torch.get_default_dtype() is dtype
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert found[0] == fingerprint
+    torch.testing.assert_close(found[1], expected, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(

@@ -13,11 +13,11 @@ struct Region {
 
 // Writes a region of y, whose products start at `product`, with rows `stride` apart. S is y's type.
 template <class S, bool Int8, class P>
-__attribute__((noinline)) void end_region(const Linear& l, Region r, const P* product, i64 stride) {
+__attribute__((noinline)) void finish_region(const Linear& l, Region r, const P* product, i64 stride) {
   using V = Vec<Computed<S>>;
-  const auto with = [&](auto ending) FAS_LAMBDA {
+  const auto with = [&](auto epilogue) FAS_LAMBDA {
     const S* bias = l.bias ? static_cast<const S*>(l.bias) + r.left : nullptr;
-    const float *scales = Int8 ? l.weight_scales + r.left : nullptr, *sums = Int8 ? l.weight_sums + r.left : nullptr;
+    const float *scales = Int8 ? l.code_scales + r.left : nullptr, *sums = Int8 ? l.code_sums + r.left : nullptr;
     for (i64 row = r.top; row < r.top + r.rows; ++row, product += stride) {
       const i64 start = row * l.outputs + r.left;
       S *y = static_cast<S*>(l.y) + start, *slopes = l.slopes ? static_cast<S*>(l.slopes) + start : nullptr;
@@ -25,7 +25,7 @@ __attribute__((noinline)) void end_region(const Linear& l, Region r, const P* pr
       for_vectors<Computed<S>>(r.columns, [=](i64 j, i64 n) FAS_LAMBDA {
         V v = load(product + j, n);
         if constexpr (Int8) v = range.scale * load(scales + j, n) * v + range.offset * load(sums + j, n);
-        store(y + j, ending(bias ? v + load(bias + j, n) : v, slopes, j, n), n);
+        store(y + j, epilogue(bias ? v + load(bias + j, n) : v, slopes, j, n), n);
       });
     }
   };
@@ -37,14 +37,14 @@ __attribute__((noinline)) void end_region(const Linear& l, Region r, const P* pr
       return result.value;
     });
   };
-  switch (l.ending) {
-    case Ending::none:
+  switch (l.epilogue) {
+    case Epilogue::none:
       return with([](V v, S*, i64, i64) FAS_LAMBDA { return v; });
-    case Ending::times_slopes:
+    case Epilogue::times_slopes:
       return with([](V v, S* slopes, i64 j, i64 n) FAS_LAMBDA { return v * load(slopes + j, n); });
-    case Ending::quick_gelu:
+    case Epilogue::quick_gelu:
       return with_gelu([](V v) FAS_LAMBDA { return quick_gelu(v); });
-    case Ending::gelu:
+    case Epilogue::gelu:
       return with_gelu([](V v) FAS_LAMBDA {
         Activation<V> result = exact_gelu(v);
         if constexpr (Int8) result.value = rough_gelu(v);

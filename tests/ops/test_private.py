@@ -1,0 +1,87 @@
+"""Each test says when something private to torch has changed or gone. See fas/ops/private.py."""
+
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
+
+from fas.models.precision import has_int8
+from fas.ops import private
+
+ROOT = Path(__file__).parents[2]
+
+
+def test_no_other_module_of_the_models_reaches_into_torch_or_timm():
+    for folder in ("ops", "nn", "backbones", "models", "methods"):
+        for path in set((ROOT / "fas" / folder).glob("*.py")) - {ROOT / "fas/ops/private.py"}:
+            assert not re.findall(r"\w+(?<!self)\._[a-zA-Z]\w*", path.read_text().replace("fas._c", "")), path
+
+
+def test_dispatch_modes_are_seen():
+    assert not private.in_dispatch_mode()
+    with FlopCounterMode(display=False):
+        assert private.in_dispatch_mode()
+
+
+@pytest.mark.parametrize("kind", ["forward", "forward_pre", "full_backward", "full_backward_pre"])
+def test_every_kind_of_hook_is_seen(kind, monkeypatch):
+    monkeypatch.setattr(nn.modules.module, "_global_is_full_backward_hook", None)  # which outlives its hook
+    module = nn.Identity()
+    for owner, name in ((module, f"register_{kind}_hook"), (nn.modules.module, f"register_module_{kind}_hook")):
+        with getattr(owner, name)(lambda *_: None):
+            assert private.is_intercepted(module)
+        assert not private.is_intercepted(module)
+
+
+def test_a_modules_own_parts():
+    module = nn.Sequential(nn.Linear(1, 1))
+    assert private.children(module) == dict(module.named_children())
+    assert private.parameters(module[0]).keys() == {"weight", "bias"}
+
+
+def test_moving_a_module_goes_through_apply():
+    class Watching(nn.Module):
+        def _apply(self, fn, recurse=True):
+            self.moved = True
+
+    module = Watching()
+    nn.Sequential(module).to("meta")
+    assert module.moved
+
+
+def test_a_write_is_seen_and_moves_no_memory():
+    weight = torch.ones(4)
+    address, alias = weight.data_ptr(), weight.data
+    assert private.watch(weight)
+    assert weight.sum() == 4 and private.is_unwritten(weight)
+    alias[3] = 0
+    assert not private.is_unwritten(weight) and weight.data_ptr() == address
+
+
+def test_memory_that_numpy_has_seen_is_told_apart():
+    weight = torch.ones(4)
+    assert weight.untyped_storage().resizable()
+    weight.numpy()
+    assert not weight.untyped_storage().resizable()
+
+
+def test_the_processors_features_can_be_asked():
+    assert {private.has_vnni(), private.has_avx512_bf16(), private.has_amx()} <= {False, True}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_onednns_product(dtype):
+    if not private.onednn_runs(dtype):
+        pytest.skip("not on this processor")
+    x, weight, bias = (torch.randint(-3, 3, shape).to(dtype) for shape in ((2, 8), (5, 8), (5,)))
+    assert torch.equal(private.onednn_linear(x, private.onednn_pack(weight), bias), x @ weight.T + bias)
+
+
+@pytest.mark.skipif(not has_int8(), reason="needs VNNI")
+def test_onednns_product_of_codes():
+    x, weight = torch.randint(256, (2, 8), dtype=torch.uint8), torch.randint(-127, 128, (5, 8), dtype=torch.int8)
+    found = private.onednn_product_of_codes(x, private.onednn_pack_codes(weight))
+    assert torch.equal(found, x.float() @ weight.float().T)
