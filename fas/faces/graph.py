@@ -155,22 +155,16 @@ class Port:
     shape: Shape
 
 
-def for_each(rows: Value, function: Callable[[Value], Value], shape: Shape) -> Value:
-    """A loop that stacks the floats of this shape that `function` gives for each row. Without rows it does no work."""
+def for_each(rows: Value, function: Callable[[Value], Value], shape: Shape, count: Value | None = None) -> Value:
+    """A loop that stacks the floats of this shape that `function` gives for each row, or for the first `count`."""
     step, going = placeholder(), placeholder()
     result = op.Identity(function(op.Gather(rows, step)))
     inputs = [Port("", step, INT64, []), Port("", going, BOOL, [])]
     outputs = [Port("", op.Identity(going), BOOL, []), Port("", result, FLOAT, shape)]
-
-    inside = {port.value.node for port in inputs}
-    outside: list[Value] = []  # what does not depend on the row is computed once, before the loop
-    for node in _nodes_behind(port.value for port in outputs):
-        arguments = [value for value in node.inputs if value]
-        if any(value.node in inside for value in arguments):
-            inside.add(node)
-            outside += [value for value in arguments if value.node not in inside]
-    body = _Body(inputs, outputs, sorted(inside, key=lambda node: node.born), outside)
-    return op.Loop(op.Shape(rows)[0], True, body=body)
+    nodes = nodes_behind(port.value for port in outputs)
+    inside = [node for node in nodes if node.born > step.node.born]
+    outside = [Value(node) for node in nodes if node.born < step.node.born]
+    return op.Loop(count or op.Shape(rows)[0], True, body=_Body(inputs, outputs, inside, outside))
 
 
 @dataclass(frozen=True)
@@ -178,7 +172,7 @@ class _Body:
     inputs: list[Port]
     outputs: list[Port]
     nodes: list[Node]
-    outside: list[Value]
+    outside: list[Value]  # what it reads of the graph around it
 
 
 def inline(graph: onnx.GraphProto, *arguments: Value) -> list[Value]:
@@ -194,13 +188,14 @@ def inline(graph: onnx.GraphProto, *arguments: Value) -> list[Value]:
 
 def build(inputs: Sequence[Port], outputs: Sequence[Port]) -> onnx.ModelProto:
     outputs = [Port(port.name, op.Identity(port.value), port.kind, port.shape) for port in outputs]
-    graph = _Writer().graph(inputs, outputs, _nodes_behind(port.value for port in outputs))
+    graph = _Writer().graph(inputs, outputs, nodes_behind(port.value for port in outputs))
     return helper.make_model(
         graph, opset_imports=[helper.make_opsetid("", OPSET)], ir_version=IR_VERSION, producer_name="fas"
     )
 
 
-def _nodes_behind(values: Iterable[Value]) -> list[Node]:
+def nodes_behind(values: Iterable[Value]) -> list[Node]:
+    """Each after those that it reads."""
     found: set[Node] = set()
     waiting = [value.node for value in values]
     while waiting:
