@@ -1,7 +1,6 @@
 """Cuts faces out of a picture, as graphs. Boxes and regions are whole numbers: left, top, right, bottom."""
 
 from fas.faces import cascade
-from fas.faces.boxes import given_box  # noqa: F401
 from fas.faces.detectors import clamped
 from fas.faces.graph import FLOAT, Value, op
 from fas.faces.resampling import cut, resize

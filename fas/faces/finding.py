@@ -1,16 +1,15 @@
-"""From a picture, a still or a clip to its faces and their crops. Preparation and prediction share this."""
+"""From a picture to its faces and their crops. Preparation and prediction share this."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol, TypeVar
 
 import numpy as np
 from PIL import Image
 
 from fas.faces.boxes import Box, fine_enough, rescaled
 from fas.faces.detectors import DETECTORS
+from fas.faces.sampling import sample_clip  # noqa: F401
 from fas.faces.sessions import face_graphs
-from fas.media.clips import Clip
 from fas.media.stills import Still
 from fas.settings.crop import VIEWS, CropSettings, View
 
@@ -83,26 +82,3 @@ def look_at_still(
 
 def _shares(box: np.ndarray, region: np.ndarray) -> tuple[float, float, float, float]:
     return tuple(((box - np.tile(region[:2], 2)) / np.tile(region[2:] - region[:2], 2)).tolist())
-
-
-class HasFaces(Protocol):
-    @property
-    def faces(self) -> Sequence[object]: ...
-
-
-Seen = TypeVar("Seen", bound=HasFaces)
-
-
-def sample_clip(clip: Clip, count: int, look: Callable[[Image.Image], Seen]) -> list[tuple[int, Seen]]:
-    """A frame's number, and what `look` saw in it, for each of `count` equal parts of a clip.
-
-    Where the middle of a part shows no face, other frames of that part are tried. A frame that stays on the
-    screen for several parts comes once for each.
-    """
-    parts = {frame.part: (frame.number, look(frame.picture)) for frame in clip.spaced(count)}
-    faceless = {part for part, (_, seen) in parts.items() if not seen.faces}
-    for frame in clip.second_look(count, sorted(faceless)):
-        if frame.part in faceless and (seen := look(frame.picture)).faces:
-            parts[frame.part] = frame.number, seen
-            faceless.remove(frame.part)
-    return [parts[part] for part in sorted(parts)]

@@ -8,7 +8,7 @@ Keep tensors from being empty: OpenVINO skips the work on them, and may go on wi
 
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -162,8 +162,9 @@ def for_each(rows: Value, function: Callable[[Value], Value], shape: Shape, coun
     inputs = [Port("", step, INT64, []), Port("", going, BOOL, [])]
     outputs = [Port("", op.Identity(going), BOOL, []), Port("", result, FLOAT, shape)]
     nodes = nodes_behind(port.value for port in outputs)
-    inside = [node for node in nodes if node.born > step.node.born]
-    outside = [Value(node) for node in nodes if node.born < step.node.born]
+    # Constants stay outside, where onnxruntime keeps one copy of them and not two.
+    inside = [node for node in nodes if node.born > step.node.born and node.constant is None]
+    outside = [Value(node) for node in nodes if node.born < step.node.born or node.constant is not None]
     return op.Loop(count or op.Shape(rows)[0], True, body=_Body(inputs, outputs, inside, outside))
 
 
@@ -187,11 +188,17 @@ def inline(graph: onnx.GraphProto, *arguments: Value) -> list[Value]:
 
 
 def build(inputs: Sequence[Port], outputs: Sequence[Port]) -> onnx.ModelProto:
-    outputs = [Port(port.name, op.Identity(port.value), port.kind, port.shape) for port in outputs]
-    graph = _Writer().graph(inputs, outputs, nodes_behind(port.value for port in outputs))
-    return helper.make_model(
-        graph, opset_imports=[helper.make_opsetid("", OPSET)], ir_version=IR_VERSION, producer_name="fas"
-    )
+    outputs = [replace(port, value=op.Identity(port.value)) for port in outputs]
+    nodes, writer = nodes_behind(port.value for port in outputs), _Writer()
+    opsets = [helper.make_opsetid("", OPSET)]
+    graph = writer.graph(inputs, outputs, nodes)
+    model = helper.make_model(graph, opset_imports=opsets, ir_version=IR_VERSION, producer_name="fas")
+    for node in nodes:  # last, since each of onnx's helpers copies what it is given
+        if node.constant is not None:
+            kind = helper.np_dtype_to_tensor_dtype(node.constant.dtype)
+            tensor = model.graph.initializer.add(name=writer.name(node), data_type=kind, dims=node.constant.shape)
+            tensor.raw_data = node.constant.tobytes()
+    return model
 
 
 def nodes_behind(values: Iterable[Value]) -> list[Node]:
@@ -225,7 +232,6 @@ class _Writer:
             "fas",
             [self.port(port) for port in inputs],
             [self.port(port) for port in outputs],
-            [numpy_helper.from_array(node.constant, self.name(node)) for node in nodes if node.constant is not None],
         )
 
     def port(self, port: Port) -> onnx.ValueInfoProto:

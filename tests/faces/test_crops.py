@@ -6,7 +6,8 @@ import pytest
 from PIL import Image
 
 from fas.faces.boxes import given_box
-from fas.faces.finding import TOO_SMALL, look_at, look_at_still, sample_clip
+from fas.faces.finding import TOO_SMALL, look_at, look_at_still
+from fas.faces.sampling import sample_clip
 from fas.media.opening import open_media
 from fas.settings.crop import CropSettings
 from tests.support import portrait, write_clip
