@@ -1,30 +1,26 @@
+import io
 import json
-import re
-import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 
 import fas
 from fas.evaluation import read_scores
-from fas.media import video
-from tests.cli.conftest import recaptured
-from tests.support import QUICK, fas_command, portrait, refused, stored, write_clip
-
-WALL = Image.new("RGB", (256, 256), "beige")
-
-
-@pytest.fixture(scope="module")
-def detector(recordings):
-    return fas.load(recordings / "run")
+from fas.media.opening import open_media
+from fas.runs.scoring import at_level
+from tests.media.servers import Mjpeg, serving
+from tests.runs.conftest import WALL, recaptured, two_faces
+from tests.support import fas_command, portrait, refused, write_clip
 
 
 def test_raw_frames_and_videos_score_as_in_evaluation(recordings, detector, tmp_path):
     fas_command("evaluate", recordings / "run", recordings / "raw", "--scores", tmp_path / "scores.csv")
-    evaluated = read_scores(tmp_path / "scores.csv").at("video")
+    evaluated = at_level(read_scores(tmp_path / "scores.csv"), "video", detector.rules)
     predictions = [detector.predict(source) for source in evaluated.column("source")]
     assert [p.score for p in predictions] == pytest.approx(evaluated.values, abs=1e-6)
     assert [p.verdict for p in predictions] == ["bonafide"] * 5 + ["attack"] * 5
@@ -35,6 +31,7 @@ def test_one_picture_scores_alike_in_every_form(detector, tmp_path):
     exif[0x0112] = 6
     portrait().rotate(90).convert("RGBA").save(tmp_path / "a.png", exif=exif)
     forms = [tmp_path / "a.png", str(tmp_path / "a.png"), Image.open(tmp_path / "a.png"), portrait(), pixels]
+    forms += [(tmp_path / "a.png").read_bytes(), io.BytesIO((tmp_path / "a.png").read_bytes())]
     expected = detector.predict(pixels[..., ::-1], bgr=True)
     assert expected.verdict == "bonafide" and all(detector.predict(form) == expected for form in forms)
     with pytest.raises(fas.FasError, match="must be uint8"):
@@ -45,42 +42,57 @@ def test_no_face_gives_no_verdict(detector, tmp_path):
     for source in (WALL, write_clip(tmp_path / "wall.mp4", [WALL] * 2)):
         found = detector.predict(source)
         assert (found.verdict, found.score, found.box) == ("no_face", None, None)
+        assert (found.reason, found.frames_judged) == ("no face was found", 0)
+    small = detector.predict(portrait().resize((86, 86)))
+    assert small.verdict == "no_face" and "Move closer" in small.reason
 
 
 def test_the_most_suspect_face_decides_even_if_it_is_the_smaller(detector):
-    frame = Image.new("RGB", (512, 256), "grey")
-    frame.paste(portrait())
-    frame.paste(recaptured(portrait()).resize((160, 160)), (300, 40))
-    found = detector.predict(frame)
+    found = detector.predict(two_faces())
     assert [face.score >= detector.threshold for face in found.faces] == [False, True]
     assert (found.verdict, found.box) == ("attack", found.faces[1].box) and found.box[0] > 300
 
 
-def test_a_bad_file_gives_an_error_line_and_the_rest_go_on(recordings, tmp_path):
+def test_a_clip_needs_evidence(detector, tmp_path):
+    live, attack = portrait(), recaptured(portrait())
+    found = detector.predict(write_clip(tmp_path / "fifth.mp4", [live] * 5 + [attack] * 2 + [live] * 3))
+    assert (found.verdict, found.frames_judged, found.frames_seen) == ("attack", 10, 10) and found.box_frame in (5, 6)
+
+    found = detector.predict(write_clip(tmp_path / "glimpse.mp4", [live] + [WALL] * 9))
+    assert (found.verdict, found.score, found.frames_judged) == ("no_face", None, 1) and "1 of 10" in found.reason
+
+    whole = write_clip(tmp_path / "whole.avi", [live.rotate(angle % 7) for angle in range(40)]).read_bytes()
+    assert detector.predict(whole).verdict == "bonafide"
+    found = detector.predict(whole[: len(whole) // 2])
+    assert found.verdict == "error" and "cut short" in found.reason
+
+
+def test_a_bad_file_gives_an_error_line_and_the_rest_go_on(model_path, tmp_path):
     (folder := tmp_path / "in").mkdir()
     portrait().save(folder / "b.jpg")
     WALL.save(folder / "c\x1b.png")
     (folder / "a.png").write_text("broken")
     write_clip(folder / "d.mp4", [portrait(), WALL, portrait()])
-    command = "predict", recordings / "run", folder, tmp_path / "gone.mp4", "--frame-scores"
+    command = "predict", model_path, folder, tmp_path / "gone.mp4", "--frame-scores"
     lines = [
         json.loads(line)
         for line in fas_command(*command, "--json", "--annotate", folder / "marked", status=1).out.splitlines()
     ]
     assert [line["verdict"] for line in lines] == ["error", "bonafide", "no_face", "bonafide", "error"]
-    assert lines[3]["frames"]["1"] is None and lines[3]["score"] == pytest.approx(
-        (lines[3]["frames"]["0"] + lines[3]["frames"]["2"]) / 2
-    )
+    frames = lines[3]["frames"]
+    assert frames["1"] is None and lines[3]["score"] == max(frames["0"], frames["2"])
+    assert (lines[3]["frames_judged"], lines[3]["frames_seen"]) == (2, 3)
+    assert frames[str(lines[3]["box_frame"])] == lines[3]["score"]
     left, _, _, bottom = lines[1]["box"]
     assert Image.open(folder / "marked/b-annotated.png").getpixel((left, bottom)) == (0, 255, 0)
-    assert len(list(video.all_frames(str(folder / "marked/d-annotated.mp4")))) == 3
+    assert open_media(folder / "marked/d-annotated.mp4").frame_count == 3
     assert "\x1b" not in fas_command(*command, status=1).out
 
 
 def test_a_camera_gets_verdicts_until_it_ends(recordings, tmp_path, monkeypatch):
     import av
 
-    clip, real_open = write_clip(tmp_path / "feed.mp4", [portrait(), WALL, recaptured(portrait())]), av.open
+    clip, real_open = write_clip(tmp_path / "feed.mp4", [recaptured(portrait()), WALL]), av.open
 
     def camera(name, format):
         assert (name, av.ContainerFormat(format).is_input) == ("/dev/null", True)
@@ -88,53 +100,57 @@ def test_a_camera_gets_verdicts_until_it_ends(recordings, tmp_path, monkeypatch)
 
     monkeypatch.setattr(av, "open", camera)
     lines = fas_command("predict", recordings / "run", "/dev/null").out.splitlines()
-    assert re.fullmatch("bonafide( no_face)?( attack)?", " ".join(line.split()[0] for line in lines))
+    assert [line.split()[0] for line in lines] in (["attack"], ["attack", "no_face"])
 
 
-STANDALONE = """
-import json, sys, numpy, onnxruntime, PIL.Image
-session = onnxruntime.InferenceSession(sys.argv[1])
-crop = numpy.asarray(PIL.Image.open(sys.argv[2]), numpy.float32).transpose(2, 0, 1) / 255
-scores = session.run(["score"], {"images": numpy.stack([crop, 1 - crop, crop, crop, crop])})[0]
-imported = "fas" in sys.modules or "torch" in sys.modules
-print(json.dumps([scores.tolist(), session.get_modelmeta().custom_metadata_map, imported]))
+def test_a_stream_is_watched_across_a_dropped_connection(exported, monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    live, attack = [portrait()] * 150, [recaptured(portrait())] * 300
+    with serving(Mjpeg, (live, "drop"), (attack, "stall")) as address:
+        assert "error" in fas_command("predict", exported, address, status=1).out  # not named as a stream
+        verdicts = []
+        for prediction in fas.load(exported).watch(address, stream=True, frames=3):
+            verdicts.append(prediction.verdict)
+            if prediction.verdict == "attack":
+                break
+    assert verdicts[0] == "no_face" and set(verdicts[1:-1]) == {"bonafide"}
+
+
+def test_threads_can_share_a_detector(detector):
+    pictures = [portrait(), WALL, two_faces()] * 3
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(detector.predict, pictures)) == [detector.predict(picture) for picture in pictures]
+
+
+FORKING = """
+import os, signal, sys, fas
+detector = fas.load(sys.argv[1])
+expected = detector.predict(sys.argv[2])
+if child := os.fork():
+    sys.exit(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+signal.alarm(60)
+print(detector.predict(sys.argv[2]) == expected, "torch" in sys.modules, "fas.training" in sys.modules)
 """
 
 
-@pytest.mark.parametrize("method", [[], ["--method", "s-cptl", "--prompts.depth", 2]])
-def test_an_exported_model_runs_on_its_own(crops, tmp_path, method):
-    import onnx
-
-    run, file, picture = tmp_path / "run", tmp_path / "model.onnx", next(crops.parent.glob("crops/*/*.png"))
-    fas_command("train", crops, "--out", run, *QUICK, *method, "--steps", 5)
-    fas_command("export", run, file)
-    assert {node.domain for node in onnx.load(file).graph.node} == {""}
-    assert fas.__path__[0].encode() not in file.read_bytes()
-    scores, metadata, imported = json.loads(subprocess.check_output([sys.executable, "-c", STANDALONE, file, picture]))
-    expected = fas.load(run, precision="fp32").predict(picture).score
-    assert [scores[0], scores[4]] == pytest.approx([expected] * 2, abs=1e-4) and not imported
-    assert float(metadata["threshold"]) == stored(run)[1]["threshold"]
-    assert json.loads(metadata["crop"])["size"] == 32 and "RGB" in metadata["input"]
+def test_a_forked_worker_answers_and_ends(model_path, recordings, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "2")
+    said = subprocess.check_output([sys.executable, "-c", FORKING, model_path, recordings / "raw/live/0.png"], text=True)
+    assert said.split() == ["True", str(model_path.is_dir()), "False"]
 
 
-def test_a_failed_export_writes_nothing(trained, tmp_path, monkeypatch):
-    import onnxruntime
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
+def test_the_hosts_default_type_changes_nothing(recordings, dtype):
+    expected = fas.load(recordings / "run").predict(portrait())
+    torch.set_default_dtype(dtype)
+    try:
+        assert fas.load(recordings / "run").predict(portrait()) == expected
+    finally:
+        torch.set_default_dtype(torch.float32)
 
-    run = onnxruntime.InferenceSession.run
-    monkeypatch.setattr(onnxruntime.InferenceSession, "run", lambda *arguments: [run(*arguments)[0] + 0.01])
-    assert "nothing was written" in refused("export", trained, tmp_path / "model.onnx")
-    assert not list(tmp_path.iterdir())
-    assert "is an input" in refused("export", trained, trained / "model.safetensors")
 
-
-def test_the_report_is_self_contained_and_shows_faces_only_on_request(trained, tmp_path):
-    run = shutil.copytree(trained, tmp_path / "<i>run")
-    scores = run / "scores-target.csv"
-    scores.write_text(scores.read_text().replace(",print,", ",<script>x</script>,"))
-    fas_command("report", run)
-    page = (run / "report.html").read_text()
-    assert "<script" not in page and "<i>" not in page and "&lt;script&gt;x" in page
-    assert page.count("src=") == page.count('src="data:image/png') == 8
-    assert all(text in page for text in ("t-SNE", "DET", "attention", "histogram bins")) and "single faces" not in page
-    fas_command("report", run, "--faces", "--out", tmp_path / "faces.html")
-    assert "single faces" in (tmp_path / "faces.html").read_text()
+def test_what_is_no_model_is_named(exported, tmp_path):
+    (tmp_path / "half.onnx").write_bytes(exported.read_bytes()[:100_000])
+    assert "half.onnx is neither a run nor a whole ONNX file" in refused("predict", tmp_path / "half.onnx", "a.png")
+    assert "does not exist" in refused("predict", tmp_path / "gone.onnx", "a.png")
+    assert "as it was exported" in refused("predict", exported, "a.png", "--precision", "int8")
