@@ -4,20 +4,16 @@ import functools
 from collections.abc import Sequence
 
 import numpy as np
-import onnxruntime
 
 from fas.faces import crops
 from fas.faces.detectors import face_boxes
 from fas.faces.graph import FLOAT, INT64, UINT8, Port, build, placeholder
+from fas.faces.runtime import Session, open_session
 from fas.settings.crop import VIEWS, CropSettings, View
 
 
-def _session(inputs: Sequence[Port], outputs: Sequence[Port]) -> onnxruntime.InferenceSession:
-    """It runs in its caller's thread and has none of its own, so threads can share it and it survives a fork."""
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = 1
-    options.enable_mem_pattern = False  # it would keep a plan for every size of picture
-    return onnxruntime.InferenceSession(build(inputs, outputs).SerializeToString(), options, ["CPUExecutionProvider"])
+def _session(inputs: Sequence[Port], outputs: Sequence[Port]) -> Session:
+    return open_session(build(inputs, outputs).SerializeToString())
 
 
 class FaceGraphs:

@@ -15,12 +15,13 @@ from PIL import Image
 from fas.errors import FasError, require_choice
 from fas.faces.detectors import DETECTORS
 from fas.faces.graph import Value
+from fas.faces.runtime import open_session
 from fas.files import replacing, require_distinct, require_replaceable
 from fas.media.stills import Still, model_input
 from fas.runs import pipeline
 from fas.runs.checkpoint import Checkpoint
 from fas.runs.checkpoint import pack as write_packed
-from fas.runs.file_scorer import FORMAT, FileScorer, open_session
+from fas.runs.file_scorer import FORMAT, FileScorer
 from fas.runs.quantising import quantised
 from fas.runs.run_scorer import RunScorer
 from fas.runs.scoring import margins

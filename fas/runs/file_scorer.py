@@ -1,17 +1,15 @@
 """Scores with an exported file in onnxruntime. Nothing here imports torch."""
 
-import ctypes
 import json
 import os
-import weakref
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-import onnxruntime
 
 from fas.errors import FasError
 from fas.faces.boxes import fine_enough, rescaled
+from fas.faces.runtime import Session, open_session
 from fas.media.stills import Still
 from fas.runs.scorer import Scorer, Seen, SeenFace
 from fas.settings.crop import CropSettings, DecisionSettings
@@ -20,31 +18,13 @@ from fas.settings.fields import from_dict
 FORMAT = 2  # of an exported file's outputs and metadata
 _OUTPUTS = ["face_boxes", "face_regions", "face_rooms", "face_margins", "reason"]
 
-_open_sessions: weakref.WeakSet[onnxruntime.InferenceSession] = weakref.WeakSet()
 
-
-def _keep_sessions_for_good() -> None:
-    """In a forked child. Closing a session waits for its threads, which the child does not have."""
-    for session in _open_sessions:
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(session))
-
-
-os.register_at_fork(after_in_child=_keep_sessions_for_good)
-
-
-def open_session(path: Path, threads: int) -> onnxruntime.InferenceSession:
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = threads
-    options.enable_mem_pattern = False  # it would keep a plan for every size of picture
-    options.log_severity_level = 4  # what goes wrong is raised
-    options.add_session_config_entry("session.force_spinning_stop", "1")  # idle threads leave the CPU to others
+def _opened(path: Path, threads: int) -> Session:
     try:
-        session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+        return open_session(path, threads)
     except Exception as error:  # onnxruntime's errors have no common class
         reason = str(error).rpartition("failed:")[2].strip()[:200]
         raise FasError(f"{path} is neither a run nor a whole ONNX file ({reason}). Copy or export it again") from None
-    _open_sessions.add(session)
-    return session
 
 
 class FileScorer(Scorer):
@@ -53,7 +33,7 @@ class FileScorer(Scorer):
 
     def __init__(self, path: Path, threads: int) -> None:
         self._path, self._threads = path.absolute(), threads
-        self._session, self._home = open_session(path, threads), os.getpid()
+        self._session, self._home = _opened(path, threads), os.getpid()
         self._facts = facts = self._session.get_modelmeta().custom_metadata_map
         if "reasons" not in facts:
             kind = "holds a model for crops alone" if "crop" in facts else "was not written by fas"
@@ -90,7 +70,7 @@ class FileScorer(Scorer):
         return self._session.run(_OUTPUTS, {"image": pixels})
 
     def _reopen(self) -> None:
-        session = open_session(self._path, self._threads)
+        session = _opened(self._path, self._threads)
         if session.get_modelmeta().custom_metadata_map != self._facts:
             raise FasError(f"{self._path} was replaced after it was loaded. Load it again")
         self._session, self._home = session, os.getpid()

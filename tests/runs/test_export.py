@@ -10,13 +10,13 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
 import torch
 from PIL import Image
 
 import fas
 from fas.faces.graph import FLOAT, Port, build, placeholder
+from fas.faces.runtime import Session
 from fas.runs import tracing
 from fas.runs.checkpoint import Checkpoint
 from fas.runs.pipeline import REASONS
@@ -44,7 +44,7 @@ def variant(run, folder, crop=None, **settings):
 
 
 def in_onnxruntime(file):
-    session = onnxruntime.InferenceSession(file)
+    session = Session(file)
     names = [output.name for output in session.get_outputs()]
     return lambda pixels: dict(zip(names, session.run(None, {"image": pixels}), strict=True))
 
@@ -71,7 +71,10 @@ def test_the_file_alone_judges_as_the_run_does(recordings, tmp_path, monkeypatch
     detector = fas.load(run, precision="fp32")
     expected = [detector.predict(picture) for picture in pictures()]
     if detector.rules.close_up:
-        assert [(each.verdict, each.reason) for each in expected[-2:]] == [("attack", REASONS[3]), ("no_face", REASONS[3])]
+        assert [(each.verdict, each.reason) for each in expected[-2:]] == [
+            ("attack", REASONS[3]),
+            ("no_face", REASONS[3]),
+        ]
     for judge in (in_onnxruntime(file), in_openvino(file)):
         for picture, wanted in zip(pictures(), expected, strict=True):
             found = judge(np.array(picture))
@@ -101,10 +104,12 @@ def test_a_large_photograph_is_judged_alike(recordings, exported):
 def test_a_format_1_run_exports_in_both_forms(tmp_path, method):
     run, picture = FORMAT_1 / method, next(FORMAT_1.glob("data/crops/*/*.png"))
     expected = fas.load(run, precision="fp32").predict(picture).score
-    assert fas.load(fas.export(run, tmp_path / "whole.onnx")).predict(picture).score == pytest.approx(expected, abs=1e-4)
+    assert fas.load(fas.export(run, tmp_path / "whole.onnx")).predict(picture).score == pytest.approx(
+        expected, abs=1e-4
+    )
 
     fas_command("export", run, tmp_path / "crops.onnx", "--crops-only")
-    session = onnxruntime.InferenceSession(tmp_path / "crops.onnx")
+    session = Session(tmp_path / "crops.onnx")
     crop = np.asarray(Image.open(picture), np.float32).transpose(2, 0, 1) / 255
     (scores,) = session.run(["score"], {"images": np.stack([crop, 1 - crop, crop, crop, crop])})
     assert [scores[0], scores[4]] == pytest.approx([expected] * 2, abs=1e-4) and scores[1] != scores[0]
@@ -118,7 +123,7 @@ def test_code_for_tight_crops_fails_on_a_file_that_wants_something_else(recordin
     run = variant(recordings / "run", tmp_path, view="context")
     for file in (exported, fas.export(run, tmp_path / "crops.onnx", crops_only=True).path):
         with pytest.raises(ValueError, match="missing"):
-            onnxruntime.InferenceSession(file).run(["score"], {"images": np.zeros((1, 3, 32, 32), np.float32)})
+            Session(file).run(["score"], {"images": np.zeros((1, 3, 32, 32), np.float32)})
 
 
 def as_graph(module, example, rewrite=lambda result, argument: result):
@@ -126,7 +131,7 @@ def as_graph(module, example, rewrite=lambda result, argument: result):
     argument = placeholder()
     result = rewrite(tracing.traced(module, torch.zeros_like(example), argument), argument)
     content = build([Port("x", argument, FLOAT, example.shape)], [Port("y", result, FLOAT, ["a", "b"])])
-    session = onnxruntime.InferenceSession(content.SerializeToString())
+    session = Session(content.SerializeToString())
     return session.run(None, {"x": example.numpy()})[0], content.ByteSize()
 
 
@@ -185,7 +190,9 @@ def test_an_export_can_be_repeated_and_replaces_nothing_else(trained, tmp_path):
 def test_the_manuals_code_runs(recordings, exported, tmp_path):
     """The last block must need nothing but onnxruntime, NumPy and Pillow."""
     manual = (Path(__file__).parents[2] / "docs/deployment.md").read_text()
-    *with_fas, alone = [block for block in re.findall(r"```python\n(.*?)```", manual, re.DOTALL) if "watch" not in block]
+    *with_fas, alone = [
+        block for block in re.findall(r"```python\n(.*?)```", manual, re.DOTALL) if "watch" not in block
+    ]
     shutil.copy(exported, tmp_path / "model.onnx")
     shutil.copytree(recordings / "run", tmp_path / "run")
     shutil.copytree(recordings / "raw/spoof", tmp_path / "uploads")

@@ -18,11 +18,14 @@ from tests.runs.conftest import WALL, recaptured, two_faces
 from tests.support import fas_command, portrait, refused, write_clip
 
 
-def test_raw_frames_and_videos_score_as_in_evaluation(recordings, detector, tmp_path):
-    fas_command("evaluate", recordings / "run", recordings / "raw", "--scores", tmp_path / "scores.csv")
+def test_raw_frames_and_videos_score_as_in_evaluation(recordings, model_path, tmp_path):
+    detector = fas.load(model_path, precision="fp32" if model_path.is_dir() else "auto")
+    fas_command(
+        "evaluate", recordings / "run", recordings / "raw", "--precision", "fp32", "--scores", tmp_path / "scores.csv"
+    )
     evaluated = at_level(read_scores(tmp_path / "scores.csv"), "video", detector.rules)
     predictions = [detector.predict(source) for source in evaluated.column("source")]
-    assert [p.score for p in predictions] == pytest.approx(evaluated.values, abs=1e-6)
+    assert [p.score for p in predictions] == pytest.approx(evaluated.values, abs=1e-6 if model_path.is_dir() else 1e-4)
     assert [p.verdict for p in predictions] == ["bonafide"] * 5 + ["attack"] * 5
 
 
@@ -92,7 +95,7 @@ def test_a_bad_file_gives_an_error_line_and_the_rest_go_on(model_path, tmp_path)
 def test_a_camera_gets_verdicts_until_it_ends(recordings, tmp_path, monkeypatch):
     import av
 
-    clip, real_open = write_clip(tmp_path / "feed.mp4", [recaptured(portrait()), WALL]), av.open
+    clip, real_open = write_clip(tmp_path / "feed.mp4", [recaptured(portrait())] * 6), av.open
 
     def camera(name, format):
         assert (name, av.ContainerFormat(format).is_input) == ("/dev/null", True)
@@ -100,7 +103,7 @@ def test_a_camera_gets_verdicts_until_it_ends(recordings, tmp_path, monkeypatch)
 
     monkeypatch.setattr(av, "open", camera)
     lines = fas_command("predict", recordings / "run", "/dev/null").out.splitlines()
-    assert [line.split()[0] for line in lines] in (["attack"], ["attack", "no_face"])
+    assert {line.split()[0] for line in lines} == {"attack"}
 
 
 def test_a_stream_is_watched_across_a_dropped_connection(exported, monkeypatch):
@@ -135,7 +138,9 @@ print(detector.predict(sys.argv[2]) == expected, "torch" in sys.modules, "fas.tr
 
 def test_a_forked_worker_answers_and_ends(model_path, recordings, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "2")
-    said = subprocess.check_output([sys.executable, "-c", FORKING, model_path, recordings / "raw/live/0.png"], text=True)
+    said = subprocess.check_output(
+        [sys.executable, "-c", FORKING, model_path, recordings / "raw/live/0.png"], text=True
+    )
     assert said.split() == ["True", str(model_path.is_dir()), "False"]
 
 

@@ -1,0 +1,37 @@
+"""Opens onnxruntime's sessions, in a way that suits a server."""
+
+import ctypes
+import os
+import weakref
+from pathlib import Path
+
+# Its telemetry reports to its maker over the network, from a thread that makes a forked process hang or abort at exit.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+
+import onnxruntime
+
+Session = onnxruntime.InferenceSession
+
+_threaded: weakref.WeakSet[Session] = weakref.WeakSet()
+
+
+def open_session(model: bytes | Path, threads: int = 1) -> Session:
+    """With one thread it runs in its caller's, and so survives a fork. With more, a forked child must open its own."""
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    options.enable_mem_pattern = False  # it would keep a plan for every size of picture
+    options.log_severity_level = 4  # what goes wrong is raised
+    options.add_session_config_entry("session.force_spinning_stop", "1")  # idle threads leave the CPU to others
+    session = Session(model, options, ["CPUExecutionProvider"])
+    if threads > 1:
+        _threaded.add(session)
+    return session
+
+
+def _never_close_threaded_sessions() -> None:
+    """Closing one waits for its threads, which a forked child does not have."""
+    for session in _threaded:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(session))
+
+
+os.register_at_fork(after_in_child=_never_close_threaded_sessions)
