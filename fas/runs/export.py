@@ -12,6 +12,7 @@ import onnx
 import torch
 from PIL import Image
 
+from fas.backbones.loading import weights_file
 from fas.errors import FasError, require_choice
 from fas.faces.detectors import DETECTORS
 from fas.faces.graph import Value
@@ -82,8 +83,6 @@ def export(
 
 
 def _pack(checkpoint: Checkpoint, folder: Path, weights: str | None) -> Exported:
-    from fas.backbones import weights_file
-
     checkpoint.build("reference", "fp32", torch.device("cpu"), weights)  # refuses another backbone's weights
     backbone = weights_file(dataclasses.replace(checkpoint.settings, weights=weights or checkpoint.local_weights()))
     write_packed(checkpoint, folder, Path(backbone) if backbone else None)

@@ -1,14 +1,12 @@
 import pytest
-from PIL import Image, ImageEnhance
+from PIL import Image
 
 import fas
+from fas.runs.export import export
+from tests.cli.conftest import recaptured
 from tests.support import QUICK, fas_command, portrait, write_clip
 
 WALL = Image.new("RGB", (256, 256), "beige")
-
-
-def recaptured(image):
-    return ImageEnhance.Color(image).enhance(0.1)
 
 
 def two_faces():
@@ -34,7 +32,7 @@ def recordings(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def exported(recordings):
-    return fas.export(recordings / "run", recordings / "model.onnx").path
+    return export(recordings / "run", recordings / "model.onnx").path
 
 
 @pytest.fixture(scope="session", params=["run", "file"])
