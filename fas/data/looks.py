@@ -24,6 +24,7 @@ SAME_FACE = 0.5  # any match needs this, since a background alone is shared by e
 SAME_PICTURE, SAME_POSE = 0.1, 0.2  # hardly anything moved
 SAME_SCENE, STILL_LEVELS = 0.3, 1  # or something did, but half of the picture stayed within a grey level
 SHORTEST_SEQUENCE = 8  # frames
+USUAL_FACE_STEP = 0.65  # at most, in a sequence of one face. Two people are about 1 apart
 LONGEST_STEP, CUT = 0.5, 5  # between two frames of a sequence; and how many usual steps make a cut
 
 NEIGHBOURS = 8  # of each look, that are compared in full
@@ -102,7 +103,7 @@ def follows_on(looks: Looks) -> np.ndarray:
         steps, face_steps = _distances(looks[:-1], looks[1:]).T
         apart = np.median(_distances(looks, looks[np.roll(np.arange(len(looks)), len(looks) // 2)])[:, 0])
         usual = np.median(steps)
-        if usual < apart / 2 and np.median(face_steps) < SAME_FACE:
+        if usual < apart / 2 and np.median(face_steps) < USUAL_FACE_STEP:
             return steps < min(LONGEST_STEP, apart / 2, CUT * usual)
     return np.zeros(len(looks) - 1, bool)
 
