@@ -15,6 +15,7 @@ from fas.ops.backends import REFERENCE, launchers, select_for
 from fas.ops.checks import require_frozen
 from fas.ops.junction import quick_gelu
 from fas.ops.linear import Epilogue
+from fas.ops.native import sum_dtype
 from fas.ops.registration import Named, needs_gradient, operator
 
 
@@ -24,14 +25,19 @@ class Layer(NamedTuple):
 
 
 def reference(x: Tensor, first: Layer, second: Layer | None = None, quick: bool = False) -> Tensor:
-    x = _linear(x, first)
-    if second is None:
-        return x
-    return _linear(quick_gelu(x) if quick else F.gelu(x), second)
+    """On a CPU it rounds where the kernel does, after the activation. On a GPU it is what runs, in the type of `x`."""
+    dtype = x.dtype
+    wide = sum_dtype(dtype) if x.is_cpu else dtype
 
+    def linear(x: Tensor, layer: Layer) -> Tensor:
+        bias = None if layer.bias is None else layer.bias.to(dtype).to(wide)
+        return F.linear(x.to(wide), layer.weight.to(dtype).to(wide), bias)
 
-def _linear(x: Tensor, layer: Layer) -> Tensor:
-    return F.linear(x, layer.weight.to(x.dtype), None if layer.bias is None else layer.bias.to(x.dtype))
+    y = linear(x, first)
+    if second is not None:
+        hidden = quick_gelu(y) if quick else F.gelu(y)
+        y = linear(hidden.to(dtype), second)
+    return y.to(dtype)
 
 
 def frozen_layers(
