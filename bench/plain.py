@@ -19,12 +19,13 @@ class PlainVit(nn.Module):
 
     def __init__(self, backbone: str, adapters: bool = True, classes: int = 2, **options: Any) -> None:
         super().__init__()
-        self.vit: Any = timm.create_model(backbone, num_classes=classes).requires_grad_(False)
-        self.vit.head.requires_grad_(True)
+        vit: Any = timm.create_model(backbone, num_classes=classes).requires_grad_(False)
+        vit.head.requires_grad_(True)
+        self.vit = vit
         self.adapters = adapters
-        for block in self.vit.blocks if adapters else []:
-            block.adapter_attn = SAdapter(self.vit.embed_dim, kernels="reference", **options)
-            block.adapter_mlp = SAdapter(self.vit.embed_dim, kernels="reference", **options)
+        for block in vit.blocks if adapters else []:
+            block.adapter_attn = SAdapter(vit.embed_dim, kernels="reference", **options)
+            block.adapter_mlp = SAdapter(vit.embed_dim, kernels="reference", **options)
         config: Any = self.vit.pretrained_cfg
         self.mean, self.deviation = (nn.Buffer(torch.tensor(config[key]).view(3, 1, 1)) for key in ("mean", "std"))
 

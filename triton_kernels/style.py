@@ -120,16 +120,9 @@ def forward(*, tokens: Tensor, loss: Tensor) -> None:
     tiles, gram_scale, loss_scale, constants = _plan(tokens)
     partials = loss.new_empty(tiles)
     launch(
-        style_forward,
-        (tiles,),
-        tokens=tokens,
-        partials=partials,
-        gram_scale=gram_scale,
-        loss_scale=loss_scale,
-        samples=samples,
-        D=domains,
-        **constants,
-    )
+        style_forward, (tiles,), tokens=tokens, partials=partials,
+        gram_scale=gram_scale, loss_scale=loss_scale, samples=samples, D=domains, **constants,
+    )  # fmt: skip
     torch.sum(partials, 0, out=loss)
 
 
@@ -139,24 +132,12 @@ def backward(*, tokens: Tensor, grad_loss: Tensor, grad_tokens: Tensor) -> None:
     dtype = torch.bfloat16 if tokens.dtype is torch.bfloat16 else torch.float32  # fp16 would underflow
     deviations = tokens.new_empty((domains * samples, channels, channels), dtype=dtype)
     launch(
-        style_deviations,
-        (tiles,),
-        tokens=tokens,
-        deviations=deviations,
-        gram_scale=gram_scale,
-        samples=samples,
-        D=domains,
-        **constants,
-    )
+        style_deviations, (tiles,), tokens=tokens, deviations=deviations,
+        gram_scale=gram_scale, samples=samples, D=domains, **constants,
+    )  # fmt: skip
     programs = domains * samples * blocks(length, TOKENS.value) * blocks(channels, constants["BLOCK"])
     scale = 4 * loss_scale * gram_scale
     launch(
-        style_gradient,
-        (programs,),
-        tokens=tokens,
-        deviations=deviations,
-        grad_loss=grad_loss,
-        gradient=grad_tokens,
-        scale=scale,
-        **constants,
-    )
+        style_gradient, (programs,), tokens=tokens, deviations=deviations,
+        grad_loss=grad_loss, gradient=grad_tokens, scale=scale, **constants,
+    )  # fmt: skip

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+import torch
 from huggingface_hub import hf_hub_download, try_to_load_from_cache
 from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
@@ -20,7 +21,7 @@ def require_file(path: str) -> str:
 def hub_file(name: str, config: dict[str, Any], filenames: list[str] | None = None) -> str:
     """`config` is timm's `pretrained_cfg`."""
     if not config.get("hf_hub_id"):
-        raise FasError(f"timm knows no weights for {name} on huggingface.co. Pass --weights FILE, or --no-pretrained")
+        return _url_file(name, config.get("url"))
     repository, _, revision = config["hf_hub_id"].partition("@")
     filenames = filenames or _filenames(config)
     for filename in filenames:
@@ -34,6 +35,23 @@ def hub_file(name: str, config: dict[str, Any], filenames: list[str] | None = No
             f"could not get the pretrained weights of {name} from huggingface.co/{repository} ({first_line(error)}). "
             f"Download that repository's {filenames[0]} on another machine, and pass --weights FILE"
         ) from error
+
+
+def _url_file(name: str, url: str | None) -> str:
+    """For the few weights that are not on the hub. timm caches them in the same place."""
+    if not url:
+        raise FasError(f"timm knows no pretrained weights for {name}. Pass --weights FILE, or --no-pretrained")
+    path = Path(torch.hub.get_dir(), "checkpoints", url.rpartition("/")[2])
+    if not path.is_file():
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            torch.hub.download_url_to_file(url, str(path), progress=False)
+        except OSError as error:
+            raise FasError(
+                f"could not get the pretrained weights of {name} from {url} ({first_line(error)}). "
+                "Download that file on another machine, and pass --weights FILE"
+            ) from error
+    return str(path)
 
 
 def first_line(error: Exception) -> str:

@@ -1,6 +1,6 @@
 """S-CPTL: frozen CLIP with prompt tokens, Convpass adapters and a style condition; and its baselines."""
 
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -61,7 +61,13 @@ def _draw_start_values(parameters: dict[str, nn.Parameter]) -> None:
 class SCptlModel(Model):
     default_backbone = BACKBONES[0]
     default_batch_size = 32
-    foreign_settings = ("style_weight", "adapter.kind", "adapter.placement", "adapter.bins", "adapter.theta")
+    foreign_settings: ClassVar[tuple[str, ...]] = (
+        "style_weight",
+        "adapter.kind",
+        "adapter.placement",
+        "adapter.bins",
+        "adapter.theta",
+    )
 
     def __init__(self, settings: ModelSettings) -> None:
         super().__init__(settings)
@@ -144,9 +150,7 @@ class SCptlModel(Model):
         """[J, B, 2 C]: each image's mean and deviation in each layer, mixed with another image's in training."""
         mixed = [tap.mixed for tap in taps[: self.depth] if tap.mixed is not None]
         if len(mixed) < self.depth:
-            raise FasError(
-                "the style condition reads each MLP adapter's convolution, so each must set `taps.mixed`"
-            )
+            raise FasError("the style condition reads each MLP adapter's convolution, so each must set `taps.mixed`")
         maps = torch.stack([value.to(self.style_weight.dtype) for value in mixed])
         mean = maps.mean(2)
         deviation = ((maps - mean[:, :, None]).square().mean(2) + 1e-6).sqrt()

@@ -26,8 +26,8 @@ class Tsr:
         if not count:
             return None
         last_mlp = encoding.taps[-1].mlp if encoding.taps else None
-        if last_mlp is None or len(encoding.taps) < len(encoder.vit.blocks):
-            raise FasError("TSR reads the last block's MLP, so every block must be or wrap an adapted one")
+        if last_mlp is None:
+            raise FasError("TSR reads the last adapted block's MLP, and this ViT ran none")
         patches = last_mlp[:count, encoder.vit.num_prefix_tokens :]
         by_domain = patches.unflatten(0, (layout.domains, layout.samples))
         return self.weight * style_loss(by_domain, kernels=encoder.kernels)

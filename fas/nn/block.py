@@ -145,7 +145,8 @@ class Blocks(nn.Sequential):
         residual = Residual(x.to(types.wide))
         kernels = "auto"  # of the block that left something pending
         with types.autocast(False):
-            for number, block in enumerate(self, 1):
+            blocks: list[Any] = list(self)
+            for number, block in enumerate(blocks, 1):
                 if is_stock(block, _BLOCK):
                     class_token_only = number == len(self) and forward_pass.trimmed is self
                     residual = Plan(block, types, forward_pass).advance(residual, class_token_only)

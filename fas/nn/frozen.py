@@ -25,7 +25,7 @@ class FrozenLinear(nn.Linear):
 
     def forward(self, x: Tensor) -> Tensor:
         layer = Layer(self.weight, self.bias)
-        if needs_gradient(*layer):
+        if not _suits_kernels(layer):
             return super().forward(x)
         return frozen_layers(x.to(autocast_dtype(x) or x.dtype), layer, int8=self.int8, kernels=self.kernels)
 
@@ -38,7 +38,7 @@ class FrozenPatches(nn.Conv2d):
     def forward(self, x: Tensor) -> Tensor:
         dtype = autocast_dtype(x) or x.dtype
         is_batch = x.dim() == 4
-        fuses = select(self.kernels, x.device, dtype) != REFERENCE and not needs_gradient(self.weight, self.bias)
+        fuses = select(self.kernels, x.device, dtype) != REFERENCE and _suits_kernels(Layer(self.weight, self.bias))
         if not (is_batch and fuses and _tiles(self)):
             return super().forward(x)
         height, width = self.kernel_size
@@ -46,6 +46,11 @@ class FrozenPatches(nn.Conv2d):
         rows = patches.to(dtype, memory_format=torch.contiguous_format).flatten(3)
         tokens = frozen_layers(rows, Layer(self.weight.flatten(1), self.bias), kernels=self.kernels)
         return tokens.permute(0, 3, 1, 2)
+
+
+def _suits_kernels(layer: Layer) -> bool:
+    """A subclass of Tensor, such as a quantised or sharded weight, has its own way to multiply."""
+    return type(layer.weight) in (nn.Parameter, Tensor) and not needs_gradient(*layer)
 
 
 _FROZEN_LINEAR = classes(FrozenLinear)
@@ -56,7 +61,7 @@ def fused_layer(module: Any) -> Layer | None:
     if not is_stock(module, _FROZEN_LINEAR):
         return None
     layer = Layer(*weight_and_bias(module))
-    return None if needs_gradient(*layer) else layer
+    return layer if _suits_kernels(layer) else None
 
 
 def weight_and_bias(module: Any) -> tuple[Any, Any]:

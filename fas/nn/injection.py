@@ -68,7 +68,7 @@ def add_adapters(
         model.blocks.__class__ = Blocks
     model.trims_last_block = type(vit) is family.model
     model.recomputes = vars(vit).pop("grad_checkpointing")
-    model.__class__ = adapted_class(type(vit))
+    model.__class__ = adapted_class(model.__class__)
     set_kernels(vit, kernels)
     return vit
 

@@ -3,6 +3,7 @@ import os
 import subprocess
 import sys
 import threading
+from pathlib import Path
 
 import pytest
 import safetensors.torch
@@ -10,6 +11,7 @@ import timm
 import torch
 
 import fas
+from fas.backbones.hub import hub_file
 from fas.backbones.loading import pin, weights_file
 from fas.settings.model import ModelSettings
 
@@ -95,6 +97,17 @@ except fas.FasError as error:
             message, _ = process.communicate("\n")
         proxy.shutdown()
     assert asked and "could not get the pretrained weights of test_vit2" in message and "--weights FILE" in message
+
+
+def test_weights_that_are_not_on_the_hub_are_fetched_once(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCH_HOME", str(tmp_path / "torch"))
+    config = {"url": (source := tmp_path / "w.pth").as_uri()}
+    with pytest.raises(fas.FasError, match="could not get the pretrained weights of it"):
+        hub_file("it", config)
+    source.write_text("weights")
+    cached = hub_file("it", config)
+    source.unlink()
+    assert hub_file("it", config) == cached and Path(cached).read_text() == "weights"
 
 
 def test_clips_image_tower_comes_from_the_file_that_s_cptl_reads():

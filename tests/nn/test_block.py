@@ -80,7 +80,20 @@ def subclass(module):
     module.__class__ = type("Mine", (type(module),), {"forward": lambda self, x: 2 * nn.Linear.forward(self, x)})
 
 
+class Squashing(torch.Tensor):
+    @classmethod
+    def __torch_function__(cls, func, types, args=(), kwargs=None):
+        if func is nn.functional.linear:
+            return func(args[0], args[1].as_subclass(torch.Tensor).tanh(), *args[2:])
+        return super().__torch_function__(func, types, args, kwargs)
+
+
+def squash(layer):
+    layer.weight = nn.Parameter(layer.weight.as_subclass(Squashing), requires_grad=False)
+
+
 EDITS = {
+    "a weight of another class": lambda block: squash(block.mlp.fc1),
     "LoRA on qkv": lambda block: setattr(block.attn, "qkv", LoRA(block.attn.qkv)),
     "LoRA in the MLP": lambda block: setattr(block.mlp, "fc2", LoRA(block.mlp.fc2)),
     "another activation": lambda block: setattr(block.mlp, "act", nn.GELU("tanh")),
