@@ -51,6 +51,8 @@ class _Recorder(TorchDispatchMode):
         if not any(isinstance(item, Tensor) and item in self.values for item in tree_leaves((arguments, options))):
             return result
         name = function.overloadpacket.__name__
+        if name.startswith("new_") or name.endswith("_like"):  # they read only a shape or a type
+            return result
         results = [item for item in tree_leaves(result) if isinstance(item, Tensor)]
         if not results or results[0].dtype != torch.float32:
             raise NotImplementedError(name)

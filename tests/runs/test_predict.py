@@ -1,5 +1,6 @@
 import io
 import json
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -159,3 +160,16 @@ def test_what_is_no_model_is_named(exported, tmp_path):
     assert "half.onnx is neither a run nor a whole ONNX file" in refused("predict", tmp_path / "half.onnx", "a.png")
     assert "does not exist" in refused("predict", tmp_path / "gone.onnx", "a.png")
     assert "as it was exported" in refused("predict", exported, "a.png", "--precision", "int8")
+
+
+def test_the_report_is_self_contained_and_shows_faces_only_on_request(trained, tmp_path):
+    run = shutil.copytree(trained, tmp_path / "<i>run")
+    scores = run / "scores-target.csv"
+    scores.write_text(scores.read_text().replace(",print,", ",<script>x</script>,"))
+    fas_command("report", run)
+    page = (run / "report.html").read_text()
+    assert "<script" not in page and "<i>" not in page and "&lt;script&gt;x" in page
+    assert page.count("src=") == page.count('src="data:image/png') == 8
+    assert all(text in page for text in ("t-SNE", "DET", "attention", "histogram bins")) and "single faces" not in page
+    fas_command("report", run, "--faces", "--out", tmp_path / "faces.html")
+    assert "single faces" in (tmp_path / "faces.html").read_text()
