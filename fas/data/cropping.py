@@ -22,7 +22,8 @@ from fas.data.samples import StoredFace, crop_path
 from fas.errors import FasError
 from fas.faces.boxes import given_box
 from fas.faces.detectors import DETECTORS
-from fas.faces.finding import FoundFace, load_detector, look_at_still, sample_clip
+from fas.faces.finding import FoundFace, load_detector, look_at_still
+from fas.faces.sampling import sample_clip
 from fas.media.opening import open_media
 from fas.media.stills import Still
 from fas.settings.crop import VIEWS, CropSettings, View
