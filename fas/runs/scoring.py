@@ -14,7 +14,7 @@ from fas.errors import FasError
 from fas.evaluation.scores import Scores
 from fas.models.base import Model
 from fas.progress import progress_bar
-from fas.runs.decision import decide_clip, decide_frame, probabilities  # noqa: F401
+from fas.runs.decision import decide_clip, decide_frame
 from fas.runs.inputs import as_floats, load_crops
 from fas.runs.processes import Ranks
 from fas.settings.crop import DecisionSettings, View
