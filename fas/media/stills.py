@@ -164,10 +164,3 @@ def as_rgb(image: Image.Image) -> Image.Image:
 def model_input(crop: Image.Image, size: tuple[int, int]) -> np.ndarray:
     """[H, W, 3] bytes. Training, evaluation and prediction all resize here."""
     return np.asarray(crop.resize(size[::-1], Image.Resampling.BILINEAR))
-
-
-VIDEO_SUFFIXES = (".mp4", ".mov", ".avi", ".mkv", ".webm", ".m4v", ".mpg", ".mpeg", ".mts", ".wmv", ".3gp", ".hdf5")
-
-
-def is_video(path: object) -> bool:
-    return str(path).lower().endswith(VIDEO_SUFFIXES)
