@@ -62,7 +62,7 @@ class Overlap:
                 notes.append(sentence.format(f"{is_meant.sum():,} of {what} ({len(self.samples):,} in all)"))
 
         def name(is_meant: np.ndarray, sentence: str) -> None:
-            if subjects := sorted({self.samples[place].subject for place in np.flatnonzero(is_meant)}):
+            if subjects := sorted({self.samples[place].subject for place in np.flatnonzero(is_meant).tolist()}):
                 notes.append(f"{sentence}:{listing(subjects, 5)}")
 
         count(

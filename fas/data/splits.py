@@ -35,7 +35,8 @@ def split_source(
     elsewhere = {person(sample) for sample in samples if sample.domain in with_dev}
     held = held_out(candidates, share, seed, elsewhere, person) if share else set()
     held |= {person(sample) for sample in samples if sample.split == "dev"}
-    training, validation = [], []
+    training: list[Sample] = []
+    validation: list[Sample] = []
     for sample in samples:
         # A domain's own splits stand as they are given, and the check of overlap reports it if they share anything.
         is_held = sample.split == "dev" if sample.domain in with_dev else person(sample) in held

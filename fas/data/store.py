@@ -84,7 +84,7 @@ def read_index(folder: Path, wanted: Iterable[str]) -> dict[str, FileRecord]:
 
 def content_keys(samples: Sequence[Sample], folder: Path) -> list[str]:
     """A name for what each sample will be cropped to: its file's digest, and then its box's. Empty if unreadable."""
-    known = dict(read_journal(folder / DIGESTS))  # type: ignore[arg-type]
+    known = dict(read_journal(folder / DIGESTS))
     keys = []
     with appending(folder / DIGESTS) as add, progress_bar("Reading", len(samples), "files") as advance:
         for sample in samples:
