@@ -8,7 +8,6 @@ from PIL import Image
 
 from fas.faces.boxes import Box, fine_enough, rescaled
 from fas.faces.detectors import DETECTORS
-from fas.faces.sampling import sample_clip  # noqa: F401
 from fas.faces.sessions import face_graphs
 from fas.media.stills import Still
 from fas.settings.crop import VIEWS, CropSettings, View

@@ -18,6 +18,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from fas.errors import requiring_extra
 from fas.faces.graph import FLOAT, OPSET, Value, inline, op
+from fas.progress import log
 
 
 def traced(model: nn.Module, example: Tensor, argument: Value) -> Value:
@@ -27,6 +28,7 @@ def traced(model: nn.Module, example: Tensor, argument: Value) -> Value:
             result = model(example)
         return recorder.values[result]
     except (NotImplementedError, TypeError):  # an operator, or an argument of one, that is not in the table
+        log.info("This model has unusual operators, so it goes through torch's exporter, which takes longer")
         return _exported_by_torch(model, example, argument)
 
 
@@ -100,7 +102,7 @@ def _arithmetic(operator: str) -> Callable[..., Value]:
 
 
 def _reduction(operator: str) -> Callable[..., Value]:
-    def write(x: Value, axes: list[int] | None = None, keep: bool = False) -> Value:
+    def write(x: Value, axes: list[int] | None = None, keep: bool = False, dtype: Any = None) -> Value:
         return getattr(op, operator)(x, axes or None, keepdims=int(keep))
 
     return write
