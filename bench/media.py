@@ -1,166 +1,228 @@
-"""From files to crops and to verdicts, beside a plain script of OpenCV, MTCNN and the fp32 PyTorch model.
+"""From files to verdicts, beside the best script that a user could assemble around the same model.
 
-The pictures are scikit-image's astronaut, moved about. The model is ViT-B/16 with random weights.
+That script has OpenCV, facenet-pytorch's MTCNN, and the model of `fas export --crops-only` under OpenVINO or
+onnxruntime, each with its defaults. The pictures are scikit-image's astronaut, moved about. `vs peer` is the speed-up
+over the fastest peer.
+
+    python bench/media.py RUN [--rounds 3] [--jobs process photo clip detection prepare]
 """
 
+import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
+import av
 import cv2
 import numpy as np
-import onnxruntime
 import torch
 from facenet_pytorch import MTCNN
-from models import ours, peer
 from PIL import Image
 from report import Row, options, publish
 from skimage import data
-from timing import Job, race, seconds
+from timing import Job, race
 
 import fas
-from fas.data.prepare import prepare
-from fas.data.samples import Sample
-from fas.faces.crops import find_faces
-from fas.media.stills import is_video, read_image
-from fas.media.video import evenly_spaced, spaced_frames, write_video
+from fas.faces.finding import find_faces
+from fas.faces.runtime import open_session
+from fas.media.clips import evenly_spaced
 from fas.memory import keep_freed_memory
 from fas.runs.checkpoint import Checkpoint
 from fas.runs.export import export
 from fas.settings.crop import CropSettings
-from fas.settings.training import TrainSettings
+from fas.threads import cpu_count
 
-CPU, CROP = torch.device("cpu"), CropSettings()
+CPU = torch.device("cpu")
+JOBS = ("process", "photo", "clip", "detection", "prepare")
+PRECISIONS = ("fp32", "int8")
+
+# A child reports its own peak, since one read from outside would start at this process's.
+PEAK = "import re; print(re.search(r'VmHWM:\\s+(\\d+)', open('/proc/self/status').read())[1])"
+COMMAND = "import sys, fas.cli; assert fas.cli.main(sys.argv[1:]) == 0"
+PEER_PROCESS = """
+import sys, numpy, onnxruntime, facenet_pytorch, PIL.Image
+session, image = onnxruntime.InferenceSession(sys.argv[1]), PIL.Image.open(sys.argv[2])
+port, box = session.get_inputs()[0], facenet_pytorch.MTCNN(min_face_size=36).detect(image)[0][0]
+crop = numpy.asarray(image.crop(box.tolist()).resize(port.shape[:1:-1]), numpy.float32).transpose(2, 0, 1) / 255
+session.run(["score"], {port.name: crop[None]})
+"""
+
+Network = Callable[[np.ndarray], object]
 
 
 def frames(width: int, height: int, count: int) -> Iterator[Image.Image]:
     photograph = Image.fromarray(data.astronaut())
-    for i in range(count):
-        shift = 20 * (1 + np.sin(i / 15))
+    for number in range(count):
+        shift = 20 * (1 + np.sin(number / 15))
         yield photograph.resize((width, height), box=(shift, 0, shift + 440, 440 * height / width))
 
 
-def clip(path: Path, width: int, height: int, count: int) -> Path:
-    write_video(path, frames(width, height, count), 30)
+def write_photo(path: Path, width: int, height: int) -> Path:
+    """With a sensor's noise, which is much of what a decoder has to read."""
+    pixels = np.asarray(next(frames(width, height, 1)))
+    noise = np.random.default_rng(0).integers(-5, 6, (height, width, 1), np.int16)
+    Image.fromarray((pixels + noise).clip(0, 255).astype(np.uint8)).save(path, quality=92)
     return path
 
 
-def plain_frames(path: Path) -> list[np.ndarray]:
+def write_video(path: Path, width: int, height: int, count: int) -> Path:
+    """H.264 at 30 frames a second."""
+    with av.open(str(path), "w") as container:
+        stream = container.add_stream("libx264", 30, options={"preset": "veryfast"})
+        stream.width, stream.height = width, height
+        for image in frames(width, height, count):
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(np.asarray(image), format="rgb24")))
+        container.mux(stream.encode())
+    return path
+
+
+def plain_frames(path: Path, count: int) -> list[np.ndarray]:
     """The same frames as ours. Those in between are grabbed and never converted."""
-    if not is_video(path):
+    if path.suffix == ".jpg":
         return [cv2.cvtColor(np.asarray(cv2.imread(str(path))), cv2.COLOR_BGR2RGB)]
-    capture, kept, number = cv2.VideoCapture(str(path)), [], 0
-    wanted = evenly_spaced(int(capture.get(cv2.CAP_PROP_FRAME_COUNT)), CROP.frames)
-    while capture.grab():
+    capture = cv2.VideoCapture(str(path))
+    wanted = evenly_spaced(int(capture.get(cv2.CAP_PROP_FRAME_COUNT)), count)
+    kept = []
+    for number in range(wanted[-1] + 1):
+        capture.grab()
         if number in wanted:
             kept.append(cv2.cvtColor(capture.retrieve()[1], cv2.COLOR_BGR2RGB))
-        number += 1
     return kept
 
 
-def plain_crops(mtcnn: MTCNN, images: list[np.ndarray]) -> list[np.ndarray]:
-    """MTCNN looks for no smaller faces than ours does."""
-    crops = []
-    for image in images:
-        mtcnn.min_face_size = max(24, round(CROP.min_face * min(image.shape[:2])))
-        left, top, right, bottom = np.maximum(mtcnn.detect(image)[0][0].astype(int), 0)
-        crops.append(cv2.resize(image[top:bottom, left:right], (224, 224)))
-    return crops
+def plain_crop(mtcnn: MTCNN, image: np.ndarray, boxes_wide: float, side: int) -> np.ndarray:
+    """MTCNN searches a small copy, and for no smaller faces than ours does."""
+    scale = min(1, 320 / min(image.shape[:2]))
+    box = mtcnn.detect(cv2.resize(image, None, fx=scale, fy=scale))[0][0].astype(float) / scale
+    centre, reach = (box[:2] + box[2:]) / 2, (box[2:] - box[:2]).max() * boxes_wide / 2
+    left, top, right, bottom = np.concatenate([centre - reach, centre + reach]).clip(0).astype(int)
+    return cv2.resize(image[top:bottom, left:right], (side, side), interpolation=cv2.INTER_AREA)
 
 
-def preparation(folder: Path, mtcnn: MTCNN) -> Iterator[Row]:
-    for name, shape, copies in (("640x480, 2 s", (640, 480, 60), 24), ("1080p, 5 s", (1920, 1080, 150), 6)):
-        first = clip(folder / f"{shape[0]}.mp4", *shape)
-        paths = [folder / f"{shape[0]}-{i}.mp4" for i in range(copies)]
+def peer_networks(file: Path) -> tuple[dict[str, Network], int]:
+    """Each takes one crop. Also returns its side."""
+    os.environ["CI"] = "true"  # turns OpenVINO's telemetry off
+    import openvino
+
+    session = open_session(file, cpu_count())
+    port = session.get_inputs()[0]
+    compiled = openvino.Core().compile_model(file, "CPU", {"PERFORMANCE_HINT": "LATENCY"})
+    networks: dict[str, Network] = {
+        "peer, onnxruntime": lambda images: session.run(["score"], {port.name: images}),
+        "peer, OpenVINO": compiled,
+    }
+    return networks, port.shape[-1]
+
+
+def compared(job: str, times: dict[str, float]) -> Iterator[Row]:
+    best = min(seconds for name, seconds in times.items() if name.startswith("peer"))
+    for name, seconds in times.items():
+        yield {"job": job, "run": name, "ms": seconds * 1e3, "vs peer": best / seconds}
+
+
+def process(code: str, *arguments: object) -> tuple[float, float]:
+    """Its seconds, and its peak in MB."""
+    start = time.perf_counter()
+    said = subprocess.check_output([sys.executable, "-c", f"{code}\n{PEAK}", *map(str, arguments)])
+    return time.perf_counter() - start, int(said.split()[-1]) * 1024 / 1e6
+
+
+def exports(run: Path, folder: Path) -> Iterator[Row]:
+    for precision in PRECISIONS:
+        file = folder / f"{precision}.onnx"
+        seconds, peak = process(COMMAND, "export", run, file, "--precision", precision)
+        size = file.stat().st_size / 1e6
+        yield {"job": "fas export", "run": precision, "ms": seconds * 1e3, "peak MB": peak, "file MB": size}
+    export(run, folder / "crops.onnx", crops_only=True)
+
+
+def whole_processes(run: Path, folder: Path, rounds: int) -> Iterator[Row]:
+    photo = write_photo(folder / "small.jpg", 640, 480)
+    commands = {"peer, onnxruntime": (PEER_PROCESS, folder / "crops.onnx"), "run": (COMMAND, "predict", run)}
+    commands |= {f"file, {name}": (COMMAND, "predict", folder / f"{name}.onnx") for name in PRECISIONS}
+    found = {name: np.median([process(*line, photo) for _ in range(rounds)], 0) for name, line in commands.items()}
+    for row in compared("one photo, as a whole process", {name: float(each[0]) for name, each in found.items()}):
+        yield row | {"peak MB": float(found[row["run"]][1])}
+
+
+def warm_predictions(run: Path, folder: Path, inputs: dict[str, Path], rounds: int) -> Iterator[Row]:
+    checkpoint, mtcnn = Checkpoint.read(run), MTCNN(min_face_size=24)
+    boxes_wide = checkpoint.crop.context if checkpoint.settings.view == "context" else 1
+    networks, side = peer_networks(folder / "crops.onnx")
+    detectors = {"run": fas.load(run, device="cpu"), "run, int8": fas.load(run, device="cpu", precision="int8")}
+    detectors |= {f"file, {name}": fas.load(folder / f"{name}.onnx") for name in PRECISIONS}
+
+    def peer(network: Network, path: Path) -> None:
+        crops = [plain_crop(mtcnn, image, boxes_wide, side) for image in plain_frames(path, checkpoint.crop.frames)]
+        network(np.stack(crops).transpose(0, 3, 1, 2).astype(np.float32) / 255)
+
+    for job, path in inputs.items():
+        if any(detector.predict(path).score is None for detector in detectors.values()):
+            raise SystemExit(f"{job} got no score")
+        jobs: dict[str, Job] = {name: partial(peer, network, path) for name, network in networks.items()}
+        jobs |= {name: partial(detector.predict, path) for name, detector in detectors.items()}
+        yield from compared(job, race(jobs, CPU, rounds))
+
+
+def detection() -> Iterator[Row]:
+    """In CPU time, over all threads."""
+    images = list(frames(640, 480, 50))
+    finders: dict[str, Callable[[Image.Image], object]] = {"peer, facenet-pytorch": MTCNN(min_face_size=36).detect}
+    finders |= {name: partial(find_faces, settings=CropSettings(detector=name)) for name in ("mtcnn", "mtcnn-v2")}
+    times = {}
+    for name, find in finders.items():
+        find(images[0])
+        start = time.process_time()
+        for image in images:
+            find(image)
+        times[name] = (time.process_time() - start) / len(images)
+    yield from compared("find faces in 640x480, CPU time", times)
+
+
+def preparation(folder: Path, rounds: int) -> Iterator[Row]:
+    """Twelve clips of different lengths. Ours writes two crops of each face, and the peer one."""
+    (clips := folder / "clips/live").mkdir(parents=True)
+    paths = [write_video(clips / f"{count}.mp4", 640, 480, count) for count in range(54, 66)]
+    mtcnn, crop = MTCNN(min_face_size=24), CropSettings()
+
+    def peer() -> None:
         for path in paths:
-            path.hardlink_to(first)
+            for number, image in enumerate(plain_frames(path, crop.frames)):
+                cv2.imwrite(str(folder / f"{path.stem}-{number}.png"), plain_crop(mtcnn, image, 1, crop.size))
 
-        def plain(paths: list[Path] = paths) -> None:
-            for path in paths:
-                for i, crop in enumerate(plain_crops(mtcnn, plain_frames(path))):
-                    cv2.imwrite(f"{path}-{i}.png", crop)
+    def ours() -> None:
+        fas.prepare(clips.parent, out=tempfile.mkdtemp(dir=folder))
 
-        def fresh(paths: list[Path] = paths) -> None:
-            prepare([Sample(str(path), 0) for path in paths], Path(tempfile.mkdtemp(dir=folder)), CROP)
-
-        times = race({"plain": plain, "ours": fresh}, CPU, rounds=3)
-        for label, time in times.items():
-            yield {
-                "job": f"prepare {copies} clips, {name}",
-                "run": label,
-                "ms": time * 1e3,
-                "vs plain": times["plain"] / time,
-            }
-
-
-@torch.no_grad()
-def prediction(folder: Path, mtcnn: MTCNN, count: int) -> Iterator[Row]:
-    model = ours("base", CPU)
-    plain_model, settings = peer("base", model), TrainSettings(pretrained=False)
-    checkpoint = Checkpoint(dict(model.trainable()), settings, CROP, 0.5, "default", 0, model.fingerprint, [])
-    checkpoint.write(folder / "run")
-    detector, stills = fas.load(folder / "run", device="cpu"), [folder / f"{i}.jpg" for i in range(count)]
-    for path, image in zip(stills, frames(640, 480, count), strict=True):
-        image.save(path, quality=92)
-    video = clip(folder / "video.mp4", 1920, 1080, 150)
-
-    def plain(paths: list[Path]) -> None:
-        for path in paths:
-            plain_model(torch.from_numpy(np.stack(plain_crops(mtcnn, plain_frames(path)))).permute(0, 3, 1, 2) / 255)
-
-    def predict(paths: list[Path]) -> None:
-        if {found.verdict for found in detector.predict_many(paths)} - {"bonafide", "attack"}:
-            raise SystemExit("a picture got no verdict")
-
-    def decode(path: Path) -> list[Image.Image]:
-        return (
-            [item[1] for item in spaced_frames(str(path), CROP.frames) if item]
-            if is_video(path)
-            else [read_image(path)]
-        )
-
-    for name, paths, rounds in (
-        ("one image", stills[:1], 15),
-        ("1080p video, 5 s", [video], 3),
-        (f"{count} images", stills, 1),
-    ):
-        jobs: dict[str, Job] = {"plain": partial(plain, paths), "ours": partial(predict, paths)}
-        times = race(jobs, CPU, rounds) if rounds > 1 else {label: seconds(job, CPU) for label, job in jobs.items()}
-        decoding = detection = 0.0
-        for path in paths:
-            decoding += seconds(partial(decode, path), CPU)
-            detection += sum(seconds(partial(find_faces, image, CROP), CPU) for image in decode(path))
-        yield {"job": f"predict {name}", "run": "plain", "ms": times["plain"] * 1e3, "vs plain": 1.0}
-        yield {
-            "job": f"predict {name}",
-            "run": "ours",
-            "ms": times["ours"] * 1e3,
-            "vs plain": times["plain"] / times["ours"],
-            "decoding ms": decoding * 1e3,
-            "detection ms": detection * 1e3,
-        }
-
-    export(checkpoint, folder / "model.onnx")
-    resting = onnxruntime.SessionOptions()
-    resting.add_session_config_entry("session.force_spinning_stop", "1")  # or it would slow the next in turn
-    session, crop = onnxruntime.InferenceSession(folder / "model.onnx", resting), torch.rand(1, 3, 224, 224)
-    jobs = {"plain": partial(plain_model, crop), "ours": partial(detector.model, crop)}
-    times = race(jobs | {"onnxruntime, fp32": partial(session.run, None, {"images": crop.numpy()})}, CPU, burst=0.3)
-    for label, time in times.items():
-        yield {"job": "model alone, one crop", "run": label, "ms": time * 1e3, "vs plain": times["plain"] / time}
+    yield from compared("prepare 12 clips of 2 s, 640x480", race({"peer": peer, "ours": ours}, CPU, rounds))
 
 
 if __name__ == "__main__":
     parser = options(__doc__)
-    parser.add_argument("--images", type=int, default=1000, help="in the folder; 0 times preparation only")
+    parser.add_argument("run", type=Path)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--jobs", nargs="+", choices=JOBS, default=JOBS)
     given = parser.parse_args()
     given.device = CPU
     keep_freed_memory()
+    rows: list[Row] = []
     with tempfile.TemporaryDirectory() as scratch:
-        rows = list(preparation(Path(scratch), MTCNN()))
-        rows += prediction(Path(scratch), MTCNN(), given.images) if given.images else []
-    start = partial(subprocess.run, [sys.executable, "-m", "fas", "--help"], stdout=subprocess.DEVNULL, check=True)
-    publish("media", [*rows, {"job": "fas --help", "run": "ours", "ms": race({"": start}, CPU)[""] * 1e3}], given)
+        folder, inputs = Path(scratch), {}
+        if "prepare" in given.jobs:
+            rows += preparation(folder, given.rounds)
+        if "detection" in given.jobs:
+            rows += detection()
+        if "photo" in given.jobs:
+            inputs["a JPEG of 12 megapixels"] = write_photo(folder / "large.jpg", 4000, 3000)
+        if "clip" in given.jobs:
+            inputs["a 1080p clip of 10 s"] = write_video(folder / "clip.mp4", 1920, 1080, 300)
+        if inputs or "process" in given.jobs:
+            rows += exports(given.run, folder)
+        if "process" in given.jobs:
+            rows += whole_processes(given.run, folder, given.rounds)
+        if inputs:
+            rows += warm_predictions(given.run, folder, inputs, given.rounds)
+    publish("media", rows, given)
