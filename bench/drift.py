@@ -19,10 +19,11 @@ if __name__ == "__main__":
     rows: list[Row] = []
     for run in given.runs:
         checkpoint = Checkpoint.read(run)
-        data = open_dataset([given.manifest], SourceSettings(), checkpoint.crop)
-        exact = score(checkpoint.build("reference", "fp32", given.device), data)
+        view, decision = checkpoint.settings.view, checkpoint.settings.decision
+        data = open_dataset([given.manifest], SourceSettings(), checkpoint.crop, view)
+        exact = score(checkpoint.build("reference", "fp32", given.device), data, view, decision)
         for precision in ("bf16", "int8") if given.device.type == "cpu" else ("bf16", "fp16"):
-            found = score(checkpoint.build("auto", precision, given.device), data)
+            found = score(checkpoint.build("auto", precision, given.device), data, view, decision)
             change = np.abs(found.values - exact.values)
             flipped = (found.values >= checkpoint.threshold) != (exact.values >= checkpoint.threshold)
             rows.append(
