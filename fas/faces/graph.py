@@ -6,6 +6,7 @@ behind the outputs. A Python int becomes an int64 constant and a float a float32
 Keep tensors from being empty: OpenVINO skips the work on them, and may go on with what the last call left there.
 """
 
+import hashlib
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -189,15 +190,15 @@ def inline(graph: onnx.GraphProto, *arguments: Value) -> list[Value]:
 
 def build(inputs: Sequence[Port], outputs: Sequence[Port]) -> onnx.ModelProto:
     outputs = [replace(port, value=op.Identity(port.value)) for port in outputs]
-    nodes, writer = nodes_behind(port.value for port in outputs), _Writer()
+    nodes = nodes_behind(port.value for port in outputs)
+    writer = _Writer()
+    constants = writer.distinct_constants(nodes)
     opsets = [helper.make_opsetid("", OPSET)]
     graph = writer.graph(inputs, outputs, nodes)
     model = helper.make_model(graph, opset_imports=opsets, ir_version=IR_VERSION, producer_name="fas")
-    for node in nodes:  # last, since each of onnx's helpers copies what it is given
-        if node.constant is not None:
-            kind = helper.np_dtype_to_tensor_dtype(node.constant.dtype)
-            tensor = model.graph.initializer.add(name=writer.name(node), data_type=kind, dims=node.constant.shape)
-            tensor.raw_data = node.constant.tobytes()
+    for name, array in constants.items():  # last, since each of onnx's helpers copies what it is given
+        kind = helper.np_dtype_to_tensor_dtype(array.dtype)
+        model.graph.initializer.add(name=name, data_type=kind, dims=array.shape).raw_data = array.tobytes()
     return model
 
 
@@ -222,6 +223,17 @@ class _Writer:
 
     def name(self, node: Node, index: int = 0) -> str:
         return self.names.setdefault((node, index), f"t{len(self.names)}")
+
+    def distinct_constants(self, nodes: list[Node]) -> dict[str, np.ndarray]:
+        """Gives equal constants one name, which makes a file smaller and quicker to open."""
+        by_content: dict[object, str] = {}
+        arrays = {}
+        for node in nodes:
+            if (array := node.constant) is not None:
+                content = array.dtype, array.shape, hashlib.sha1(np.ascontiguousarray(array)).digest()
+                name = self.names[node, 0] = by_content.setdefault(content, f"c{len(by_content)}")
+                arrays[name] = array
+        return arrays
 
     def graph(self, inputs: Sequence[Port], outputs: Sequence[Port], nodes: list[Node]) -> onnx.GraphProto:
         for port in (*inputs, *outputs):

@@ -74,7 +74,8 @@ def _written(name: str, arguments: Any, options: Any, results: list[Tensor]) -> 
     """Some operators are most simply written from the shapes that they gave."""
     shape = np.array(results[0].shape, np.int64)
     if name in ("view", "_unsafe_view", "unsqueeze", "squeeze"):
-        return [op.Reshape(arguments[0], shape)]
+        x = arguments[0]
+        return [op.Reshape(x.node.inputs[0] if x.node.operator == "Reshape" else x, shape)]
     if name == "expand":
         return [op.Expand(arguments[0], shape)]
     if name == "unbind":

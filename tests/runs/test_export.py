@@ -24,7 +24,7 @@ from fas.runs.pipeline import REASONS
 from fas.runs.quantising import quantised
 from fas.settings.crop import DecisionSettings
 from tests.runs.conftest import WALL, recaptured, two_faces
-from tests.support import FORMAT_1, TINY, awaken, fas_command, portrait, refused, stored
+from tests.support import FORMAT_1, QUICK, TINY, awaken, fas_command, portrait, refused, stored
 
 VERDICTS = {0: "bonafide", 1: "attack", -1: "no_face"}
 
@@ -201,3 +201,18 @@ def test_the_manuals_code_runs(recordings, exported, tmp_path):
     assert out.getvalue().startswith("bonafide") and out.getvalue().count("attack") == 5
     without = "import sys; sys.modules.update(fas=None, torch=None, onnx=None)\n"
     assert subprocess.check_output([sys.executable, "-c", without + alone], cwd=tmp_path).startswith(b"bonafide")
+
+
+def test_a_packed_run_needs_nothing_outside_its_folder(crops, tmp_path):
+    import safetensors.torch
+    import timm
+
+    backbone = tmp_path / "backbone.safetensors"
+    safetensors.torch.save_file(timm.create_model("test_vit").state_dict(), backbone)
+    flags = [flag for flag in QUICK if flag != "--no-pretrained"]
+    fas_command("train", crops, "--out", tmp_path / "run", *flags, "--weights", backbone, "--steps", 2)
+    expected = fas.load(tmp_path / "run").predict(portrait())
+    for _ in range(2):
+        fas_command("export", tmp_path / "run", tmp_path / "packed", "--pack")
+    backbone.unlink()
+    assert fas.load((tmp_path / "packed").rename(tmp_path / "moved")).predict(portrait()) == expected
