@@ -34,16 +34,21 @@ class Experiment:
     on_one_camera: bool = False  # trained on one and tested on the others, and not the other way round
 
 
-_COMBINED = {"recipe": "fast", "method": "combined"}
+_TUNED = {"recipe": "fast", "steps": 60}
+_OWN_HEAD = _TUNED | {"readout": False}
 EXPERIMENTS = {
     "default": Experiment(),
     "default-one-camera": Experiment(on_one_camera=True),
+    "default-tuned": Experiment({"steps": 60}),
     "fast": Experiment({"recipe": "fast"}),
     "paper": Experiment({"recipe": "paper"}),
-    "paper-shortened": Experiment({"recipe": "paper", "steps": 60, "batch_size": 8, "lr": 3e-4}),
-    "combined": Experiment(_COMBINED),
-    "combined-without-tsr": Experiment(_COMBINED | {"style_weight": 0}),
-    "combined-without-histogram": Experiment(_COMBINED | {"adapter": {"kind": "no-histogram"}}),
+    "paper-shortened": Experiment({"recipe": "paper", "steps": 60, "batch_size": 8, "lr": 3e-4, "validate_every": 20}),
+    "fast-tuned": Experiment(_TUNED),
+    "s-adapter": Experiment(_OWN_HEAD),
+    "s-adapter-without-histogram": Experiment(_OWN_HEAD | {"adapter": {"kind": "no-histogram"}}),
+    "s-adapter-without-tsr": Experiment(_OWN_HEAD | {"style_weight": 0}),
+    "s-cptl": Experiment(_OWN_HEAD | {"method": "s-cptl"}),
+    "combined": Experiment(_OWN_HEAD | {"method": "combined"}),
 }
 
 

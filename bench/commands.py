@@ -3,7 +3,6 @@
 The model has two narrow blocks and the images are 32 pixels wide, so that all the other work shows.
 """
 
-import os
 import subprocess
 import sys
 import tempfile
@@ -13,10 +12,11 @@ from pathlib import Path
 
 import numpy as np
 from media import frames
-from PIL import Image
+from PIL import Image, ImageChops
 from report import Row, options, publish
 
-from fas.media.video import write_video
+from fas.media.clips import Frame
+from fas.media.writing import write_clip
 
 # The child reports its own peak, since one read from outside would start at this process's.
 PEAK = "import re, sys; print(re.search(r'VmHWM:\\s+(\\d+)', open('/proc/self/status').read())[1])"
@@ -74,11 +74,12 @@ def pipeline(folder: Path, count: int) -> Iterator[Row]:
 
 
 def videos(folder: Path) -> Iterator[Row]:
-    write_video(first := folder / "clip.mp4", frames(320, 240, 30), 30)
+    pictures = list(frames(320, 240, 30))
     for count in (20, 200):
         (clips := folder / f"clips-{count}/live").mkdir(parents=True)
-        for i in range(count):
-            os.link(first, clips / f"{i}.mp4")
+        for i in range(count):  # each one differs, since equal files are cropped once
+            marked = [ImageChops.offset(picture, i % 20, i // 20) for picture in pictures]
+            write_clip(clips / f"{i}.mp4", (Frame(n, n / 30, 1 / 30, picture) for n, picture in enumerate(marked)))
         yield process("prepare, videos", count, COMMAND, "prepare", clips.parent, "--out", folder / f"out-{count}")
 
 

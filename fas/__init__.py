@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from fas.report.comparing import compare
     from fas.runs.detector import load
     from fas.runs.evaluating import calibrate, evaluate
+    from fas.runs.export import export
     from fas.training.api import adapt, save_run, train
 
 __version__ = "0.2.0"
@@ -27,6 +28,7 @@ __all__ = [
     "create_model",
     "evaluate",
     "evaluation",
+    "export",
     "load",
     "methods",
     "nn",
@@ -47,6 +49,7 @@ _HOMES = {
     "compare": "report.comparing",
     "create_model": "models",
     "evaluate": "runs.evaluating",
+    "export": "runs.export",
     "load": "runs.detector",
     "prepare": "data.prepare",
     "protocol": "protocols.experiment",

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from PIL import Image
+from PIL import Image, ImageEnhance
 
 TINY = {"backbone": "test_vit", "pretrained": False, "depth": 2, "image_size": 32}
 TINY_FLAGS = ["--backbone", "test_vit", "--no-pretrained", "--depth", "2", "--image-size", "32", "--device", "cpu"]
@@ -84,6 +84,10 @@ def portrait():
     image = Image.fromarray(data.astronaut()).crop((100, 0, 356, 256))
     image.paste("grey", (0, 190, 256, 256))  # MTCNN sometimes sees a second face in the collar
     return image
+
+
+def recaptured(image):
+    return ImageEnhance.Color(image).enhance(0.1)
 
 
 def write_clip(path, images, rotation=0, codec=None, mirrored=False, pixel_shape=1, **options):

@@ -42,8 +42,7 @@ def doctor() -> int:
 
     from fas.models.precision import compute_dtype, has_int8
     from fas.ops import native
-    from fas.ops.backends import obstacle, select
-    from fas.ops.selfcheck import check
+    from fas.ops.backends import check, obstacle, select
 
     print(f"fas {fas.__version__}, torch {torch.__version__}, {torch.get_num_threads()} threads")
     cpu, failed = torch.device("cpu"), False

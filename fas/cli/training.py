@@ -23,8 +23,8 @@ if TYPE_CHECKING:
 class AdaptSettings(Runtime):
     """How to tune."""
 
-    steps: int = ADAPTING["steps"]
-    """Optimiser steps."""
+    steps: int | None = None
+    """Optimiser steps. With None: 30, or none for a run with a readout, which is corrected instead."""
     lr: float = ADAPTING["lr"]
     """Adam's learning rate."""
     batch_size: int | None = None

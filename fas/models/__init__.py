@@ -11,6 +11,7 @@ from fas.backbones.loading import pin
 from fas.models.base import Model
 from fas.models.encoder import Backbone
 from fas.models.precision import compute_dtype
+from fas.models.readout import Readout
 from fas.models.weights import fingerprint, randomise
 from fas.settings.fields import from_dict
 from fas.settings.methods import method_class
@@ -50,6 +51,8 @@ def build_model(settings: ModelSettings, kernels: str, precision: str, device: t
     compute_dtype(precision, device)  # refuses before anything is downloaded
     with _in_float32():
         model: Model = method_class(settings.method)(settings)
+        if settings.readout:
+            model.readout = Readout(model.encoder)
         if not settings.pretrained:
             randomise(model, settings.seed)
     model.fingerprint = fingerprint(model)

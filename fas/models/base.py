@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fas.models.encoder import Encoder
+from fas.models.readout import Readout
 from fas.settings.model import ModelSettings, NoOptions, read_options
 
 
@@ -50,10 +51,13 @@ class Model(nn.Module):
     def __init__(self, settings: ModelSettings) -> None:
         super().__init__()
         self.settings = settings
+        self.readout: Readout | None = None  # which takes the place of the method's own head once it is trained
         self.options: Any = read_options(self.Options, settings.options)
 
     def forward(self, images: Tensor, layout: StyleLayout | None = None) -> Any:
         """The logits; or, given a training batch's layout, the logits and the method's weighted auxiliary loss."""
+        if self.readout and not self.training and layout is None:
+            return self.readout(self.readout.features(self.encoder, images))
         logits, auxiliary = self.compute(images, layout or StyleLayout())
         if layout is None:
             return logits

@@ -113,8 +113,8 @@ class Encoder(Backbone):
         has_kernels = select(self.kernels, self.mean.device, self.dtype) != REFERENCE
         return has_kernels and all(is_fused(block, types) for block in self.vit.blocks)
 
-    def forward(self, images: Tensor, tapped: int = 0) -> Encoding:
-        """The last block's taps cover at least the first `tapped` images."""
+    def forward(self, images: Tensor, tapped: int = 0, kept_from: int | None = None) -> Encoding:
+        """The last block's taps cover at least the first `tapped` images. Blocks from `kept_from` on keep `normed`."""
         height, width = self.image_size
         if images.dim() != 4 or images.shape[1:] != (3, height, width) or not _holds_floats(images):
             raise FasError(
@@ -124,7 +124,7 @@ class Encoder(Backbone):
         taps: list[Taps] = []
         with self.autocast():
             pixels = (images.to(self.mean.dtype) - self.mean) / self.deviation
-            features = self.vit(pixels, taps=taps, tapped=tapped)
+            features = self.vit(pixels, taps=taps, tapped=tapped, kept_from=kept_from)
         return Encoding(features, list(taps))  # a copy, since a checkpointed block may add to it when it runs again
 
 

@@ -23,13 +23,16 @@ class ForwardPass:
     trimmed: nn.Module | None = None  # the blocks, if nothing but the class token is read of their output
     taps: list[Taps] | None = None  # to be filled, if anyone reads them
     tapped: int = 0  # the last block's taps must cover this many of the first images
+    kept_from: int | None = None  # from this block on, each one's `normed` is kept
 
     def record(self, taps: Taps) -> None:
-        """The wide values are kept of the last block alone."""
+        """The other wide values are kept of the last block alone."""
         if self.taps is None:
             return
         if self.taps:
-            self.taps[-1] = Taps(mixed=self.taps[-1].mixed)
+            last = self.taps[-1]
+            kept = self.kept_from is not None and len(self.taps) > self.kept_from
+            self.taps[-1] = Taps(normed=last.normed if kept else None, mixed=last.mixed)
         self.taps.append(taps)
 
 

@@ -24,7 +24,15 @@ class AdaptedVit(nn.Module):
     recomputes: bool
     patch_embed: Any
 
-    def forward(self, x: Any, *arguments: Any, taps: list[Taps] | None = None, tapped: int = 0, **options: Any) -> Any:
+    def forward(
+        self,
+        x: Any,
+        *arguments: Any,
+        taps: list[Taps] | None = None,
+        tapped: int = 0,
+        kept_from: int | None = None,
+        **options: Any,
+    ) -> Any:
         """timm's. Given `taps`, it fills them and returns the features before the head, pooled outside autocast."""
         forward_pass = self._new_pass(x)
         if self._reads_class_token_only():
@@ -32,6 +40,7 @@ class AdaptedVit(nn.Module):
         if taps is None:
             return within(forward_pass, super().forward, x, *arguments, **options)
         forward_pass.taps = taps
+        forward_pass.kept_from = kept_from
         forward_pass.tapped = tapped
         tokens = within(forward_pass, self.forward_features, x, *arguments, **options)
         with torch.autocast(x.device.type, enabled=False):

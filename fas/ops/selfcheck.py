@@ -27,10 +27,6 @@ class Result:
     fault: str | None = None
 
 
-def check(backend: str, device: torch.device) -> Result:
-    return compare(backend, ("histogram", "style") + (("junction",) if backend != "cuda" else ()), device)
-
-
 def compare(backend: str, operations: Collection[str], device: torch.device) -> Result:
     # A new thread has none of the caller's autocast, no_grad, checkpointing or tracing state.
     with ThreadPoolExecutor(1) as pool:

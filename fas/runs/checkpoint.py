@@ -17,16 +17,7 @@ from fas.errors import FasError
 from fas.files import locked, replacing, require_replaceable
 from fas.models import build_model
 from fas.models.base import Model
-from fas.runs.folder import (  # noqa: F401  (until its callers have moved)
-    BACKBONE,
-    MODEL,
-    STATE,
-    TARGET_SCORES,
-    VALIDATION_SCORES,
-    read_log,
-    read_tensors,
-    write_tensors,
-)
+from fas.runs.folder import BACKBONE, MODEL, STATE, read_tensors, write_tensors
 from fas.settings.crop import CropSettings
 from fas.settings.fields import from_dict
 from fas.settings.recipes import from_format_1

@@ -62,6 +62,3 @@ def joining_ranks(device: torch.device) -> Iterator[Ranks]:
     finally:
         if starts:
             dist.destroy_process_group()
-
-
-Team = Ranks

@@ -93,6 +93,8 @@ class ModelSettings(Checked):
     """Weight of token style regularisation, lambda."""
     label_smoothing: float = within(0, 1, 0.0)
     """Share of each label that the cross-entropy spreads over both classes."""
+    readout: bool = False
+    """After training, fit a linear classifier on several blocks, and score with that in place of the method's head."""
     seed: int = within(0, 2**32 - 1, 0)
     """Of the start values, the validation split, the sample order, the augmentation and dropout."""
     adapter: AdapterSettings = AdapterSettings()

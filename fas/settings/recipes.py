@@ -14,22 +14,24 @@ from fas.settings.training import TrainSettings
 Values = dict[str, Any]  # nested, as in config.yaml
 
 _DEFAULT: Values = {
-    "method": "s-cptl",
     "backbone": "vit_base_patch16_clip_quickgelu_224.openai",
+    "readout": True,
     "steps": None,
-    "lr": 5e-4,
+    "least_people": 50,
+    "lr": 3e-4,
     "average": 0.25,
     "view": "context",
     "close_ups": 0.4,
-    "decision": {"close_up": 1.6, "close_up_penalty": 2.0, "least_room": 1.05},
+    "decision": {"close_up": 1.6, "close_up_penalty": 1.25, "least_room": 1.05},
     "selection": "last",
     "validation_share": 0.0,
 }
 RECIPES: dict[str, Values] = {
     "default": _DEFAULT,
-    "fast": _DEFAULT | {"backbone": "vit_base_patch32_clip_quickgelu_224.openai"},
+    "fast": _DEFAULT | {"backbone": "vit_base_patch32_clip_quickgelu_224.openai", "image_size": 192},
     "paper": {},
 }
+
 # Over the settings of the run that is adapted. It stays short and gentle, so that the earlier cameras are kept.
 ADAPTING: Values = {
     "recipe": "default",
@@ -41,8 +43,8 @@ ADAPTING: Values = {
     "validation_share": 0.0,
 }
 
-# Given with no method, these ask for S-Adapter: it takes any backbone, and they are its paper's ablations.
-_S_ADAPTER_SETTINGS = ("backbone", "depth", "adapter", "style_weight")
+# Whoever sets one of these wants adapters trained, however small the data.
+_ABOUT_ADAPTERS = ("method", "adapter", "style_weight", "lr", "optimizer", "schedule", "augment", "batch_size")
 _FORMAT_1: Values = {"recipe": "paper", "decision": {"clip": "mean"}}
 
 
@@ -65,10 +67,15 @@ def resolve(given: Mapping[str, Any]) -> TrainSettings:
     given = merged({"recipe": "default"}, given)
     require_choice("recipe", given["recipe"], RECIPES)
     defaults = dict(RECIPES[given["recipe"]])
-    if "method" not in given and "prompts" not in given and any(name in given for name in _S_ADAPTER_SETTINGS):
-        defaults["method"] = "s-adapter"
-    if given.get("method", "s-adapter") not in BUILT_IN:  # it knows its own backbone
-        defaults.pop("backbone", None)
+    method = given.get("method", "s-adapter")
+    if method != "s-adapter":  # a method that is asked for is judged by its own head
+        defaults["readout"] = False
+    if method not in BUILT_IN:
+        defaults["backbone"] = None
+    if "backbone" in given or method not in BUILT_IN:
+        defaults["image_size"] = None
+    if any(name in given for name in _ABOUT_ADAPTERS):
+        defaults["least_people"] = 0
     if given.get("validation_share"):  # data is held out in order to choose
         defaults["selection"] = "validation"
     return from_dict(TrainSettings, merged(defaults, given))

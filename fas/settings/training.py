@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from fas.errors import FasError
 from fas.settings.crop import DecisionSettings, View
 from fas.settings.fields import within
 from fas.settings.model import Kernels, ModelSettings, Precision
@@ -14,8 +15,10 @@ Recipe = Literal["default", "fast", "paper"]
 class TrainSettings(ModelSettings):
     recipe: Recipe = "paper"
     """The defaults that every other setting overrides: the most accurate, a cheaper model, or the papers' own."""
-    steps: int | None = within(1, 10**9, 4000)
-    """Optimiser steps. With None, their number follows the number of recordings."""
+    steps: int | None = within(0, 10**9, 4000)
+    """Optimiser steps. With None, their number follows the data. With 0, only the readout is fitted."""
+    least_people: int = within(0, 10**9, 0)
+    """Where steps follow the data: with fewer people (or recordings) in a class, only the readout is fitted."""
     batch_size: int | None = within(2, 65_536, None)
     """Images a step in each process, rounded down to what balances. With None, the recipe chooses."""
     optimizer: str = "adam"
@@ -61,6 +64,11 @@ class TrainSettings(ModelSettings):
     """Threads that load images. With None, 1 on a CPU and 8 on a GPU."""
     tensorboard: bool = False
     """Also log to RUN/tensorboard."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.steps == 0 and not self.readout:
+            raise FasError("steps must be between 1 and 1000000000 where there is no readout to fit, not 0")
 
 
 # A repeated `train` command may change these. They alter no sample, mask or equation.

@@ -114,6 +114,8 @@ def _adapting(start: Checkpoint, earlier: Mapping[str, Any] | None) -> Values:
         values[name] = fresh[name]
     for name in ("optimizer", "weight_decay", "schedule", "augment"):
         values[name] = fresh[name]
+    if start.settings.readout:  # tuned adapters would move the features that it was fitted on
+        values["steps"] = 0
     values["weights"] = start.local_weights()
     if earlier:  # it goes on as it began
         values |= {name: earlier[name] for name in ("recipe", "lr", "batch_size", "selection", "average")}
@@ -135,6 +137,8 @@ def save_run(
         raise FasError(f"save_run takes a model of fas.create_model, not a {type(model).__name__}")
     if not 0 <= threshold <= 1:
         raise FasError(f"the threshold must be between 0 and 1, not {threshold}")
+    if model.readout and not model.readout.is_fitted:
+        raise FasError("this model's readout is not fitted, so it would score every face alike")
     if (folder / STATE).exists():
         raise FasError(f"{folder} holds a run of `fas train`. Choose another folder")
     values = dataclasses.asdict(model.settings) | {"recipe": "paper", "view": view}

@@ -31,6 +31,7 @@ from fas.runs.run import Run
 from fas.runs.scoring import as_scores, at_level, default_workers, score
 from fas.settings.training import TrainSettings
 from fas.training.batches import Sampler
+from fas.training.fitting import fit_readout
 from fas.training.parts import Parts
 from fas.training.plan import planned
 from fas.training.record import Progress, Recorder, State, fixed_settings, read_state, require_same
@@ -175,8 +176,8 @@ class Trainer:
             f"{self.backend} kernels, {precision}, {model.device}"
         )
         log.info(
-            f"Training on {by_class(self.training)} frames of {', '.join(sampler.domains)}, "
-            f"for {self.steps:,} steps of {sampler.size}"
+            f"Training on {by_class(self.training)} frames of {', '.join(sampler.domains)}"
+            + (f", for {self.steps:,} steps of {sampler.size}" if self.steps else "")
         )
         if self.validation:
             choosing = "" if self.validation_chooses else ", which choose nothing without --selection validation"
@@ -187,9 +188,9 @@ class Trainer:
             log.info(f"The batch is {sampler.size}, not {sampler.asked}, to balance domains and classes")
         for name in settings.ignored():
             log.warning(f"{name} has no effect with these other settings")
-        for note in model.notes(sampler.layout.style):
+        for note in model.notes(sampler.layout.style) if self.steps else ():
             log.info(note)
-        if self.progress.step == self.steps:
+        if self.progress.step == self.steps and self.progress.best_step is not None:
             log.info(f"The run is already at step {self.steps}")
         elif self.progress.step:
             log.info(f"Resuming at step {self.progress.step}")
@@ -197,6 +198,9 @@ class Trainer:
     def _take_steps(self, step: Step, signals: list[int]) -> None:
         settings, progress, device = self.settings, self.progress, self.model.device
         tenth = max(1, self.steps // 10)
+        # Fitting a readout costs about as much as training does, so it is not done just to fill the log.
+        only_at_the_end = settings.readout and not self.validation_chooses
+        interval = settings.validate_every or (self.steps if only_at_the_end else tenth)
         on_gpu = device.type == "cuda"
         workers = default_workers(device) if settings.workers is None else settings.workers
         remaining = range(progress.step, self.steps)
@@ -210,7 +214,7 @@ class Trainer:
                 unread.append(step(batch))
                 self._update_average()
                 progress.step += 1
-                validates = progress.step % (settings.validate_every or tenth) == 0 or progress.step == self.steps
+                validates = progress.step % interval == 0 or progress.step == self.steps
                 milestone = validates or progress.step % tenth == 0
                 if on_gpu and not milestone and progress.step % GPU_STEPS_UNREAD:
                     continue
@@ -220,6 +224,7 @@ class Trainer:
                 lines = self._log_lines(step.terms, np.mean(losses, 0))
                 if validates:
                     lines[-1] |= self._validate()
+                if milestone:
                     log.info("  ".join(f"{name} {value:.4g}" for name, value in lines[-1].items() if value is not None))
                 if self.recorder:
                     self.recorder.log(lines)
@@ -252,14 +257,16 @@ class Trainer:
         return lines
 
     @contextmanager
-    def _averaged(self) -> Iterator[None]:
+    def _as_checkpoint(self) -> Iterator[None]:
         """Meanwhile the model has the weights that a checkpoint would."""
-        if not self.average:
+        if not (self.average or self.model.readout):
             yield
             return
         latest = self._copy_of_weights(self.model.device)
-        set_weights(self.model, self.average)
         try:
+            set_weights(self.model, self.average or latest)
+            if self.model.readout:
+                fit_readout(self.model, self.training, self.settings, self.ranks)
             yield
         finally:
             set_weights(self.model, latest)
@@ -272,7 +279,7 @@ class Trainer:
         progress = self.progress
         figures: dict[str, float | None] = {}
         scores: dict[str, Scores] = {}
-        with self._averaged():
+        with self._as_checkpoint():
             if self.validation:
                 held = scores[VALIDATION_SCORES] = self._score(Dataset(self.validation, self.task.source.crop))
                 figures = {"validation_loss": _balanced_loss(held), "validation_eer": measure(held).eer}

@@ -9,8 +9,7 @@ from pathlib import Path
 import pytest
 
 from fas.cli import COMMANDS
-from tests.cli.conftest import recaptured
-from tests.support import QUICK, fas_command, portrait, refused, write_clip
+from tests.support import QUICK, fas_command, portrait, recaptured, refused, write_clip
 
 ROOT = Path(__file__).parents[2]
 

@@ -3,8 +3,7 @@ from PIL import Image
 
 import fas
 from fas.runs.export import export
-from tests.cli.conftest import recaptured
-from tests.support import QUICK, fas_command, portrait, write_clip
+from tests.support import QUICK, fas_command, portrait, recaptured, write_clip
 
 WALL = Image.new("RGB", (256, 256), "beige")
 

@@ -14,7 +14,7 @@ from fas.runs.checkpoint import Checkpoint, save_threshold
 from fas.runs.folder import read_log
 from tests.support import TINY, assert_same_run, fas_command, stored, write_dataset
 
-SMALL = TINY | {"batch_size": 12, "lr": 3e-3, "precision": "fp32", "device": "cpu"}
+SMALL = TINY | {"batch_size": 12, "lr": 3e-3, "precision": "fp32", "device": "cpu", "readout": False}
 
 
 def test_from_raw_files_to_a_calibrated_run(tmp_path):

@@ -32,8 +32,8 @@ def test_the_paper_recipe_is_that_of_format_1():
 @pytest.mark.parametrize(
     ("given", "method", "backbone"),
     [
-        ({}, "s-cptl", "vit_base_patch16_clip"),
-        ({"recipe": "fast"}, "s-cptl", "vit_base_patch32_clip"),
+        ({}, "s-adapter", "vit_base_patch16_clip"),
+        ({"recipe": "fast"}, "s-adapter", "vit_base_patch32_clip"),
         ({"backbone": "vit_tiny_patch16_224"}, "s-adapter", "vit_tiny_patch16_224"),
         ({"adapter": {"kind": "convpass"}}, "s-adapter", "vit_base_patch16_clip"),
         ({"style_weight": 0}, "s-adapter", "vit_base_patch16_clip"),
@@ -41,7 +41,7 @@ def test_the_paper_recipe_is_that_of_format_1():
         ({"method": "s-cptl", "recipe": "paper"}, "s-cptl", "vit_base_patch16_clip"),
     ],
 )
-def test_a_backbone_or_an_ablation_with_no_method_means_s_adapter(given, method, backbone):
+def test_a_recipe_has_its_backbone_until_one_is_named(given, method, backbone):
     settings = resolve(given)
     assert settings.method == method and settings.backbone_name.startswith(backbone)
 
@@ -74,11 +74,18 @@ def test_a_dev_split_is_watched_but_chooses_only_if_asked(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("frames", "domains", "steps", "batch_size"),
-    [(40, 1, 80, 8), (1700, 5, 85, 10), (60_000, 3, 833, 36), (600_000, 1, 4000, 32), (4000, 20, 80, 40)],
+    ("frames", "people", "domains", "steps", "batch_size"),
+    [
+        (1700, 49, 5, 0, 10),
+        (1700, 50, 5, 60, 10),
+        (60_000, 500, 3, 417, 36),
+        (600_000, 5000, 1, 4000, 32),
+        (4000, 100, 20, 60, 40),
+    ],
 )
-def test_the_length_follows_the_data(frames, domains, steps, batch_size):
-    samples = [Sample(f"/{i}", i % 2, str(i // 2 % domains)) for i in range(frames)]
+def test_the_length_follows_the_data(frames, people, domains, steps, batch_size):
+    samples = [Sample(f"/{i}", i % 2, str(i // 2 % domains), subject=f"s{i // 2 % people}") for i in range(frames)]
+    assert planned(resolve({"adapter": {"kind": "convpass"}}), samples, CropSettings()).steps == max(60, steps)
     found = planned(resolve({}), samples, CropSettings())
     assert (found.steps, found.batch_size) == (steps, batch_size)
     assert planned(paper := resolve({"recipe": "paper"}), samples, CropSettings()) == paper

@@ -1,5 +1,0 @@
-from PIL import ImageEnhance
-
-
-def recaptured(image):
-    return ImageEnhance.Color(image).enhance(0.1)
