@@ -2,7 +2,7 @@
 
 import math
 
-from fas.faces.graph import FLOAT, Value, op, passing, vector
+from fas.faces.graph import DOUBLE, FLOAT, INT64, Value, op, passing, vector
 from fas.faces.mtcnn_networks import STRIDE, WINDOW, proposal_network
 
 SMALLEST_FACE = 24  # pixels: what the second network sees
@@ -29,9 +29,15 @@ def proposals(level: Value, extent: Value, least: float) -> Value:
     logits = op.Reshape(logits, [-1])
     kept = passing(logits >= least)
     corners = op.Concat(op.Mod(kept, columns)[:, None], (kept // columns)[:, None], axis=1) * STRIDE
-    boxes = op.Concat(corners, corners + WINDOW, axis=1).to(FLOAT) * op.Tile(extent, [2])
-    boxes = boxes / op.Shape(level)[[3, 2, 3, 2]].to(FLOAT)
+    edges = op.Concat(corners, corners + WINDOW, axis=1) * op.Tile(extent.to(INT64), [2])
+    boxes = _quotient(edges, op.Shape(level)[[3, 2, 3, 2]])
     return op.Concat(boxes, op.Transpose(op.Flatten(shifts)[:, kept]), logits[kept][:, None], axis=1)
+
+
+def _quotient(numerator: Value, denominator: Value) -> Value:
+    """Of whole numbers, to the last bit also where a runtime's division is not: that bit settles ties of overlap."""
+    fraction = op.Mod(numerator, denominator).to(DOUBLE) / denominator.to(DOUBLE)
+    return ((numerator // denominator).to(DOUBLE) + fraction).to(FLOAT)
 
 
 def best(boxes: Value, logits: Value, overlap: float | Value, most: int = _ALL) -> Value:
