@@ -112,8 +112,9 @@ def rates(verdicts: list[dict[str, Any]]) -> Row:
 def measure(name: str, camera: str, seed: int, work: Path, tests: dict[str, list[Sample]]) -> Row:
     experiment = EXPERIMENTS[name]
     folder = work / name / f"{camera}-seed-{seed}"
+    judged = folder / f"verdicts-{'-'.join(str(len(frames)) for frames in tests.values())}.json"
     with locked(folder, wait=True):
-        if not (folder / "verdicts.json").exists():
+        if not judged.exists():
             crops = read_manifest(work / "data/manifest.csv")
             source = [crop for crop in crops if (crop.domain == camera) == experiment.on_one_camera]
             write_table(folder / "source.csv", as_columns(source))
@@ -122,8 +123,8 @@ def measure(name: str, camera: str, seed: int, work: Path, tests: dict[str, list
                 test: [frame for frame in frames if (frame.domain == camera) != experiment.on_one_camera]
                 for test, frames in tests.items()
             }
-            write_file(folder / "verdicts.json", json.dumps(judge(run.folder, unseen)))
-    verdicts = json.loads((folder / "verdicts.json").read_text())
+            write_file(judged, json.dumps(judge(run.folder, unseen)))
+    verdicts = json.loads(judged.read_text())
     close = {f"close-up {key}": value for key, value in rates(verdicts["close-up"]).items() if key != "HTER"}
     return {"experiment": name, "camera": camera, "seed": seed, **rates(verdicts["whole"]), **close}
 
@@ -152,6 +153,7 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--most", type=int, help="test so many frames of each camera and class, not all")
     parser.add_argument("--most-close-ups", type=int, help="the same for close-ups")
+    parser.add_argument("--name", default="accuracy", help="of the result files")
     given = parser.parse_args()
     keep_freed_memory()
 
@@ -168,8 +170,8 @@ def main() -> None:
             for seed in range(int(seeds or given.seeds))
             for camera in cameras
         ]
-    publish("accuracy_by_camera", [row for each in rows.values() for row in each], given)
-    publish("accuracy", [summary(name, each) for name, each in rows.items()], given)
+    publish(f"{given.name}_by_camera", [row for each in rows.values() for row in each], given)
+    publish(given.name, [summary(name, each) for name, each in rows.items()], given)
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from fas.models.encoder import Encoder
 
-CLASS_TOKEN_BLOCKS = 2  # the last ones, at their inputs, beside the features after them
+CLASS_TOKEN_BLOCKS = 3  # the last ones, at their inputs, beside the features after them
 PATCH_DEPTHS = (7 / 12, 8 / 12)  # as shares of the tower: where the mean of the patch tokens is read
 RIDGE = 5e-4  # as a share of the features' total variance
 LOGIT_SCALE = 8.0  # the margin at the regression's targets, -1 and 1

@@ -22,7 +22,7 @@ _DEFAULT: Values = {
     "average": 0.25,
     "view": "context",
     "close_ups": 0.4,
-    "decision": {"close_up": 1.6, "close_up_penalty": 1.25, "least_room": 1.05},
+    "decision": {"close_up": 1.6, "close_up_penalty": 1.0, "least_room": 1.05},
     "selection": "last",
     "validation_share": 0.0,
 }

@@ -27,7 +27,7 @@ def test_it_reads_patch_means_of_the_middle_blocks_and_class_tokens_of_the_last(
     for block in vit.blocks:
         block.norm1.register_forward_hook(lambda _, __, output: normed.append(output))
     last = vit((images - model.encoder.mean) / model.encoder.deviation)
-    expected = torch.cat([normed[4][:, 1:].mean(1), normed[4][:, 0], normed[5][:, 0], last], 1)
+    expected = torch.cat([normed[4][:, 1:].mean(1), *(tokens[:, 0] for tokens in normed[3:]), last], 1)
     torch.testing.assert_close(model.readout.features(model.encoder, images), expected, rtol=0, atol=1e-4)
 
 
