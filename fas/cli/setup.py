@@ -16,12 +16,14 @@ SIMULATED = (
 DEMO: dict[str, Any] = {"backbone": "vit_tiny_patch16_224", "view": "face", "target": "webcam"}
 
 
-def demo(out: Path = Path("fas-demo"), steps: int = 80, kernels: Kernels = "auto", weights: str | None = None) -> None:
-    """Trains pretrained ViT-Tiny on three simulated cameras, and reports on a fourth.
+def demo(
+    out: Path = Path("fas-demo"), steps: int | None = None, kernels: Kernels = "auto", weights: str | None = None
+) -> None:
+    """Runs the default recipe with ViT-Tiny on three simulated cameras, and reports on a fourth.
 
     Args:
         out: Folder for the data, the run and the report.
-        steps: Optimiser steps.
+        steps: Of training the adapters. By default they follow the data, as in `fas train`.
         kernels: The backend of the fused operations.
         weights: A local file of ViT-Tiny's weights, instead of a download.
     """

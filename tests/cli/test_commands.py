@@ -1,3 +1,4 @@
+import functools
 import os
 import re
 import shlex
@@ -8,8 +9,9 @@ from pathlib import Path
 
 import pytest
 
+import fas
 from fas.cli import COMMANDS
-from tests.support import QUICK, fas_command, portrait, recaptured, refused, write_clip
+from tests.support import QUICK, TINY, TINY_FLAGS, fas_command, portrait, recaptured, refused, write_clip
 
 ROOT = Path(__file__).parents[2]
 
@@ -68,8 +70,9 @@ def test_doctor():
 
 
 def test_demo(tmp_path):
-    said = fas_command("demo", "--out", tmp_path, "--steps", 2).out
+    said = fas_command("demo", "--out", tmp_path).out
     assert "simulated" in said and "protects nothing" in said and "8 bona fide and 8 attack videos" in said
+    assert re.search(r"HTER +0\.00%", said)
     assert "protects nothing" in (tmp_path / "report.html").read_text()
 
 
@@ -79,12 +82,12 @@ def blocks(page, language):
 
 def test_the_guides_commands_and_code_run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for folder, count in (("recordings/door", 4), ("recordings/desk", 4), ("new-camera", 1), ("calibration", 1)):
+    folders = {"recordings/door": 3, "recordings/desk": 2, "new-camera": 1, "calibration": 2}
+    for place, (folder, count) in enumerate(folders.items()):
         for name, image in (("bonafide", portrait()), ("attack/print", recaptured(portrait()))):
             for i in range(count):
-                write_clip(tmp_path / f"{folder}/{name}/{i}.mp4", [image.rotate(i).resize((128, 128))])
-    for i in range(1, 60):
-        shutil.copy("calibration/attack/print/0.mp4", f"calibration/attack/print/{i}.mp4")
+                view = image.rotate(4 * i, translate=(12 * place - 18, 6 * i))
+                write_clip(tmp_path / f"{folder}/{name}/{i}.mp4", [view.resize((192, 192))])
     portrait().save("visitor.jpg")
     commands = [
         shlex.split(line)
@@ -92,14 +95,15 @@ def test_the_guides_commands_and_code_run(tmp_path, monkeypatch):
         for line in block.splitlines()
         if line.startswith("fas ")
     ]
-    smaller = {"train": [*QUICK, "--steps", 20], "adapt": ["--steps", 2]}
+    smaller = {"train": TINY_FLAGS}
     for _, name, *arguments in commands:
         fas_command(name, *arguments, *smaller.get(name, []))
     assert {command[1] for command in commands} >= {"prepare", "train", "adapt", "calibrate", "predict", "export"}
     names = {}
+    monkeypatch.setattr(fas, "train", functools.partial(fas.train, **TINY))
     for block in blocks("guide.md", "python"):
         exec(block, names)
-    assert names["score"] == pytest.approx(names["result"].score, abs=0.02)
+    assert names["exported"].score == pytest.approx(names["result"].score, abs=0.02)
 
 
 def test_the_library_guides_code_runs():
