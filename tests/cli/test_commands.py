@@ -56,7 +56,7 @@ def test_a_mistake_is_named_and_starts_no_run(crops, tmp_path, options, message)
 
 def test_scores_go_from_evaluate_to_metrics_unchanged(trained, crops, tmp_path):
     evaluated = fas_command("evaluate", trained, crops, "--scores", tmp_path / "s.csv", "--json")
-    assert "was trained on 48 of these 90 frames" in evaluated.err
+    assert "was trained on 48 of these frames (90 in all)" in evaluated.err
     assert {"auc", "eer", "hter", "apcer", "bpcer", "acer", "threshold"} <= set(evaluated.json)
     assert (
         fas_command("metrics", tmp_path / "s.csv", "--threshold", repr(evaluated.json["threshold"]), "--json").json
