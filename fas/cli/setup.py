@@ -1,12 +1,15 @@
 """fas demo and fas doctor."""
 
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import fas
 from fas.cli.printing import print_table
 from fas.cli.training import print_target
 from fas.settings.model import Kernels
+
+if TYPE_CHECKING:
+    import torch
 
 SIMULATED = (
     "The demo's data is simulated from two photographs. It shows that the pipeline works. "
@@ -43,32 +46,42 @@ def doctor() -> int:
     import torch
 
     from fas.models.precision import compute_dtype, has_int8
-    from fas.ops import native
-    from fas.ops.backends import check, obstacle, select
+    from fas.ops.backends import select
 
     print(f"fas {fas.__version__}, torch {torch.__version__}, {torch.get_num_threads()} threads")
-    cpu, failed = torch.device("cpu"), False
+    cpu = torch.device("cpu")
     gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+    pairs = [("cpp", cpu)] + [(backend, device) for device in gpus or [cpu] for backend in ("triton", "cuda")]
     rows = [("backend", "device", "state")]
-    for backend, device in [("cpp", cpu), *((name, device) for device in gpus or [cpu] for name in ("triton", "cuda"))]:
-        if reason := obstacle(backend, device):
-            state, failed = f"unavailable: {reason}", failed or backend == "cpp"
-        elif (result := check(backend, device)).fault:
-            state, failed = f"WRONG: {result.fault}", True
-        else:
-            state = f"agrees with the reference to {result.error:.1e}"
-            state += f", using {native.cpu_module().__name__.rpartition('.')[2]}" if backend == "cpp" else ""
+    failed = False
+    for backend, device in pairs:
+        state, is_fault = _examine(backend, device)
         rows.append((backend, str(device), state))
+        failed |= is_fault
     print_table(rows)
     for device in (cpu, *gpus):
         dtype = compute_dtype("auto", device)
-        name = (
-            torch.cuda.get_device_name(device)
-            if device.type == "cuda"
-            else f"int8 {'is' if has_int8() else 'is not'} available"
-        )
-        print(
-            f"On {device}, auto means {select('auto', device, dtype)} kernels "
-            f"in {str(dtype).removeprefix('torch.')} ({name})"
-        )
+        if device.type == "cuda":
+            remark = torch.cuda.get_device_name(device)
+        else:
+            remark = "int8 is available" if has_int8() else "int8 is not available"
+        kernels = select("auto", device, dtype)
+        print(f"On {device}, auto means {kernels} kernels in {str(dtype).removeprefix('torch.')} ({remark})")
     return int(failed)
+
+
+def _examine(backend: str, device: "torch.device") -> tuple[str, bool]:
+    """Its state, and whether that is a fault. Only the CPU's kernels must be there."""
+    from fas.ops import native
+    from fas.ops.backends import check, obstacle
+
+    reason = obstacle(backend, device)
+    if reason:
+        return f"unavailable: {reason}", backend == "cpp"
+    result = check(backend, device)
+    if result.fault:
+        return f"WRONG: {result.fault}", True
+    state = f"agrees with the reference to {result.error:.1e}"
+    if backend == "cpp":
+        state += f", using {native.cpu_module().__name__.rpartition('.')[2]}"
+    return state, False

@@ -70,30 +70,30 @@ def limited_source(data: Dataset) -> list[Fold]:
 
 def few_shot(data: Dataset) -> list[Fold]:
     """MICO, with five frames of each class from the target as one more source. Their subjects are not tested."""
-    folds = []
-    for fold in mico(data):
-        domain = fold.target.samples[0].domain
-        pool = [sample for sample in data.samples if sample.domain == domain]
-        if not all(sample.subject for sample in pool):
-            raise FasError(f"few-shot needs the subjects of {domain}, to keep the shots' out of the test set")
-        # Dev subjects are outside the test set already; elsewhere the fewest possible leave it.
-        order = sorted(pool, key=lambda s: (("dev", "train", "", "test").index(s.split), s.subject))
-        shots: list[Sample] = []
-        for label in (BONAFIDE, ATTACK):
-            videos: dict[tuple[str, ...], list[Sample]] = {}
-            for sample in order:
-                if sample.label == label:
-                    videos.setdefault(sample.recording, []).append(sample)
-            subjects = {frames[0].subject for frames in list(videos.values())[:SHOTS]} | {
-                shot.subject for shot in shots
-            }
-            own = [frames[len(frames) // 2] for frames in videos.values() if frames[0].subject in subjects]
-            if len(own) < SHOTS:
-                raise FasError(f"few-shot needs {SHOTS} videos of each class from {domain}")
-            shots += [own[i] for i in np.random.default_rng(0).permutation(len(own))[:SHOTS]]
-        used = {shot.subject for shot in shots}
-        folds.append(replace(fold, shots=shots, target=fold.target.where(lambda s, used=used: s.subject not in used)))  # type: ignore[misc]
-    return folds
+    return [_with_shots(fold, data) for fold in mico(data)]
+
+
+def _with_shots(fold: Fold, data: Dataset) -> Fold:
+    domain = fold.target.samples[0].domain
+    pool = [sample for sample in data.samples if sample.domain == domain]
+    if not all(sample.subject for sample in pool):
+        raise FasError(f"few-shot needs the subjects of {domain}, to keep the shots' out of the test set")
+    # Dev subjects are outside the test set already; elsewhere the fewest possible leave it.
+    pool.sort(key=lambda sample: (("dev", "train", "", "test").index(sample.split), sample.subject))
+    shots: list[Sample] = []
+    for label in (BONAFIDE, ATTACK):
+        videos: dict[tuple[str, ...], list[Sample]] = {}
+        for sample in pool:
+            if sample.label == label:
+                videos.setdefault(sample.recording, []).append(sample)
+        middles = [frames[len(frames) // 2] for frames in videos.values()]
+        subjects = {sample.subject for sample in middles[:SHOTS] + shots}
+        candidates = [sample for sample in middles if sample.subject in subjects]
+        if len(candidates) < SHOTS:
+            raise FasError(f"few-shot needs {SHOTS} videos of each class from {domain}")
+        shots += [candidates[i] for i in np.random.default_rng(0).permutation(len(candidates))[:SHOTS]]
+    used = {shot.subject for shot in shots}
+    return replace(fold, shots=shots, target=fold.target.where(lambda sample: sample.subject not in used))
 
 
 def wcs(data: Dataset) -> list[Fold]:
