@@ -20,7 +20,6 @@ from fas.data.manifest import read_manifest
 from fas.faces.finding import NO_FACE
 from fas.faces.runtime import open_session
 from fas.labels import ATTACK
-from fas.runs.export import export
 from fas.runs.pipeline import REASONS
 from fas.threads import cpu_count
 
@@ -87,7 +86,7 @@ if __name__ == "__main__":
     rows = [row("fas predict", expected, expected, is_attack)]
     with tempfile.TemporaryDirectory() as scratch:
         for precision in given.precisions:
-            file = export(given.run, Path(scratch, "model.onnx"), precision=precision).path
+            file = fas.export(given.run, Path(scratch, "model.onnx"), precision=precision).path
             for name in given.runtimes:
                 rows.append(row(f"{name}, {precision}", list(outcomes(name, file, paths)), expected, is_attack))
     publish("agreement", rows, given)

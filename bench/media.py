@@ -32,7 +32,6 @@ from fas.faces.runtime import open_session
 from fas.media.clips import evenly_spaced
 from fas.memory import keep_freed_memory
 from fas.runs.checkpoint import Checkpoint
-from fas.runs.export import export
 from fas.settings.crop import CropSettings
 from fas.threads import cpu_count
 
@@ -137,7 +136,7 @@ def exports(run: Path, folder: Path) -> Iterator[Row]:
         seconds, peak = process(COMMAND, "export", run, file, "--precision", precision)
         size = file.stat().st_size / 1e6
         yield {"job": "fas export", "run": precision, "ms": seconds * 1e3, "peak MB": peak, "file MB": size}
-    export(run, folder / "crops.onnx", crops_only=True)
+    fas.export(run, folder / "crops.onnx", crops_only=True)
 
 
 def whole_processes(run: Path, folder: Path, rounds: int) -> Iterator[Row]:

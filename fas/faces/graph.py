@@ -230,7 +230,7 @@ class _Writer:
         arrays = {}
         for node in nodes:
             if (array := node.constant) is not None:
-                content = array.dtype, array.shape, hashlib.sha1(np.ascontiguousarray(array)).digest()
+                content = array.dtype, array.shape, hashlib.sha1(np.ascontiguousarray(array).data).digest()
                 name = self.names[node, 0] = by_content.setdefault(content, f"c{len(by_content)}")
                 arrays[name] = array
         return arrays

@@ -8,16 +8,15 @@ from pathlib import Path
 # Its telemetry reports to its maker over the network, from a thread that makes a forked process hang or abort at exit.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
-import onnxruntime
-
-Session = onnxruntime.InferenceSession
+from onnxruntime import InferenceSession as Session
+from onnxruntime import SessionOptions
 
 _threaded: weakref.WeakSet[Session] = weakref.WeakSet()
 
 
 def open_session(model: bytes | Path, threads: int = 1) -> Session:
     """With one thread it runs in its caller's, and so survives a fork. With more, a forked child must open its own."""
-    options = onnxruntime.SessionOptions()
+    options = SessionOptions()
     options.intra_op_num_threads = threads
     options.enable_mem_pattern = False  # it would keep a plan for every size of picture
     options.log_severity_level = 4  # what goes wrong is raised

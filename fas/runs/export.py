@@ -85,6 +85,10 @@ def export(
 def _pack(checkpoint: Checkpoint, folder: Path, weights: str | None) -> Exported:
     checkpoint.build("reference", "fp32", torch.device("cpu"), weights)  # refuses another backbone's weights
     backbone = weights_file(dataclasses.replace(checkpoint.settings, weights=weights or checkpoint.local_weights()))
+    if backbone and not backbone.endswith(".safetensors"):
+        raise FasError(
+            f"a run is packed with a .safetensors file, and its backbone is {backbone}. Pass one as --weights"
+        )
     write_packed(checkpoint, folder, Path(backbone) if backbone else None)
     return Exported(folder)
 

@@ -2,7 +2,6 @@ import pytest
 from PIL import Image
 
 import fas
-from fas.runs.export import export
 from tests.support import QUICK, fas_command, portrait, recaptured, write_clip
 
 WALL = Image.new("RGB", (256, 256), "beige")
@@ -31,7 +30,7 @@ def recordings(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def exported(recordings):
-    return export(recordings / "run", recordings / "model.onnx").path
+    return fas.export(recordings / "run", recordings / "model.onnx").path
 
 
 @pytest.fixture(scope="session", params=["run", "file"])

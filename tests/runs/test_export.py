@@ -19,7 +19,6 @@ from fas.faces.graph import FLOAT, Port, build, placeholder
 from fas.faces.runtime import Session
 from fas.runs import tracing
 from fas.runs.checkpoint import Checkpoint
-from fas.runs.export import export
 from fas.runs.pipeline import REASONS
 from fas.runs.quantising import quantised
 from fas.settings.crop import DecisionSettings
@@ -68,7 +67,7 @@ def in_openvino(file):
 def test_the_file_alone_judges_as_the_run_does(recordings, tmp_path, monkeypatch, crop, settings):
     monkeypatch.setenv("CI", "true")  # turns OpenVINO's telemetry off
     run = variant(recordings / "run", tmp_path, crop, **settings)
-    file = export(run, tmp_path / "model.onnx").path
+    file = fas.export(run, tmp_path / "model.onnx").path
     detector = fas.load(run, precision="fp32")
     expected = [detector.predict(picture) for picture in pictures()]
     if detector.rules.close_up:
@@ -105,7 +104,8 @@ def test_a_large_photograph_is_judged_alike(recordings, exported):
 def test_a_format_1_run_exports_in_both_forms(tmp_path, method):
     run, picture = FORMAT_1 / method, next(FORMAT_1.glob("data/crops/*/*.png"))
     expected = fas.load(run, precision="fp32").predict(picture).score
-    assert fas.load(export(run, tmp_path / "whole.onnx")).predict(picture).score == pytest.approx(expected, abs=1e-4)
+    whole = fas.load(fas.export(run, tmp_path / "whole.onnx"))
+    assert whole.predict(picture).score == pytest.approx(expected, abs=1e-4)
 
     fas_command("export", run, tmp_path / "crops.onnx", "--crops-only")
     session = Session(tmp_path / "crops.onnx")
@@ -120,7 +120,7 @@ def test_a_format_1_run_exports_in_both_forms(tmp_path, method):
 
 def test_code_for_tight_crops_fails_on_a_file_that_wants_something_else(recordings, exported, tmp_path):
     run = variant(recordings / "run", tmp_path, view="context")
-    for file in (exported, export(run, tmp_path / "crops.onnx", crops_only=True).path):
+    for file in (exported, fas.export(run, tmp_path / "crops.onnx", crops_only=True).path):
         with pytest.raises(ValueError, match="missing"):
             Session(file).run(["score"], {"images": np.zeros((1, 3, 32, 32), np.float32)})
 
@@ -180,8 +180,8 @@ def test_a_failed_export_writes_nothing(trained, tmp_path, monkeypatch):
 
 
 def test_an_export_can_be_repeated_and_replaces_nothing_else(trained, tmp_path):
-    first = export(trained, tmp_path / "model.onnx").path.read_bytes()
-    assert export(trained, tmp_path / "model.onnx").path.read_bytes() == first
+    first = fas.export(trained, tmp_path / "model.onnx").path.read_bytes()
+    assert fas.export(trained, tmp_path / "model.onnx").path.read_bytes() == first
     (tmp_path / "mine.onnx").write_text("mine")
     assert "no record of writing it" in refused("export", trained, tmp_path / "mine.onnx")
 
