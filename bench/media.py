@@ -72,7 +72,7 @@ def write_video(path: Path, width: int, height: int, count: int) -> Path:
     """H.264 at 30 frames a second."""
     with av.open(str(path), "w") as container:
         stream = container.add_stream("libx264", 30, options={"preset": "veryfast"})
-        stream.width, stream.height = width, height
+        stream.cctx.width, stream.cctx.height = width, height
         for image in frames(width, height, count):
             container.mux(stream.encode(av.VideoFrame.from_ndarray(np.asarray(image), format="rgb24")))
         container.mux(stream.encode())
