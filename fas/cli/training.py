@@ -24,7 +24,7 @@ class AdaptSettings(Runtime):
     """How to tune."""
 
     steps: int | None = None
-    """Optimiser steps. With None: 30, or none for a run with a readout, which is corrected instead."""
+    """Optimiser steps. With None, 30. A run with a readout takes none: that is corrected instead."""
     lr: float = ADAPTING["lr"]
     """Adam's learning rate."""
     batch_size: int | None = None

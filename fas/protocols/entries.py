@@ -92,7 +92,7 @@ def _entry(name: str, checkpoint: Checkpoint) -> Entry:
     chosen = checkpoint.settings
     settings = {key: value for key, value in dataclasses.asdict(chosen).items() if key not in _INCIDENTAL}
     settings |= {"crop": dataclasses.asdict(checkpoint.crop), "adapted": checkpoint.adapted}
-    return Entry(name, f"{chosen.method} on {chosen.backbone_name}", settings)
+    return Entry(name, chosen.description, settings)
 
 
 def _experiment(checkpoint: Checkpoint, fold: str) -> str:

@@ -154,5 +154,5 @@ def _describe(settings: TrainSettings, steps: set[int]) -> str:
     said_otherwise = ("backbone", "seed", "decision", "precision", *RESUMABLE)
     own = {name: value for name, value in dataclasses.asdict(settings).items() if name not in said_otherwise}
     length = f"{min(steps)} steps" if len(steps) == 1 else f"{min(steps)} to {max(steps)} steps"
-    model = f"{settings.method} on {settings.backbone_name}"
+    model = dataclasses.replace(settings, steps=max(steps)).description
     return "; ".join([model, f"{settings.recipe} recipe", length, *differences(own, dataclasses.asdict(usual))])

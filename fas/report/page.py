@@ -30,8 +30,8 @@ from fas.runs.findings import Findings, new_findings, stored_findings
 from fas.runs.folder import TARGET_SCORES, VALIDATION_SCORES, read_log
 from fas.runs.processes import choose_device
 from fas.runs.scoring import at_level
-from fas.settings.crop import View
 from fas.settings.source import Level, Split
+from fas.settings.training import TrainSettings
 
 KIND = "report"
 PROBED = 60  # frames of each class, from each part
@@ -90,7 +90,7 @@ def write_report(
         sections += [html.heading("Curves"), html.figures(curves)]
     if parts:
         sections += [html.heading("Errors by domain and attack type"), _errors(parts, checkpoint.threshold)]
-    if inside := list(_inside(model, checkpoint.settings.view, parts, faces)):
+    if inside := list(_inside(model, checkpoint.settings, parts, faces)):
         sections += [html.heading("Inside the model"), html.figures(inside)]
     sections += [html.heading("Settings"), html.verbatim(_settings(checkpoint))]
     write_file(path, html.page(f"fas run: {folder.resolve().name}", sections), KIND)
@@ -106,7 +106,7 @@ def _is_report(path: Path) -> bool:
 
 def _about(checkpoint: Checkpoint) -> str:
     settings = checkpoint.settings
-    sentences = [f"{settings.method} on {settings.backbone_name}."]
+    sentences = [f"The model is {settings.description}."]
     if checkpoint.adapted:
         sentences.append("It was adapted from another run.")
     if checkpoint.domains:
@@ -116,7 +116,8 @@ def _about(checkpoint: Checkpoint) -> str:
         "last step": f"The checkpoint is the last step, {checkpoint.step}.",
         "the user's own loop": "Its weights were trained outside fas.",
     }
-    sentences.append(choices.get(checkpoint.chosen_by, f"The checkpoint is step {checkpoint.step}."))
+    if settings.steps != 0:
+        sentences.append(choices.get(checkpoint.chosen_by, f"The checkpoint is step {checkpoint.step}."))
     sentences.append(f"A score of {checkpoint.threshold:.4g} or more is an attack ({checkpoint.threshold_source}).")
     return " ".join(sentences)
 
@@ -184,13 +185,13 @@ def _curves(checkpoint: Checkpoint, parts: Parts, log: list[dict[str, Any]]) -> 
         yield plots.distributions(part.scores, checkpoint.threshold), f"Scores of each frame: {name}."
 
 
-def _inside(model: Model, view: View, parts: Parts, faces: bool) -> Captioned:
+def _inside(model: Model, settings: TrainSettings, parts: Parts, faces: bool) -> Captioned:
     samples: list[Sample] = []
     names: list[str] = []
     for name, part in parts.items():
         for label in range(len(NAMES)):
             own = [sample for sample in part.samples if sample.label == label]
-            chosen = [Sample(own[place].crop_path(view), label) for place in evenly_spaced(len(own), PROBED)]
+            chosen = [Sample(own[place].crop_path(settings.view), label) for place in evenly_spaced(len(own), PROBED)]
             samples += chosen
             names += [name] * len(chosen)
     if len(samples) >= 4:
@@ -204,7 +205,8 @@ def _inside(model: Model, view: View, parts: Parts, faces: bool) -> Captioned:
             shown = [(name, rows[place]) for name, rows in classes.items() for place in evenly_spaced(len(rows), 2)]
             columns = [(name, found.attention[row], read_image(samples[row].path)) for name, row in shown]
             yield plots.attention(columns), "The same attention on single faces."
-    if histograms := learned_bins(model):
+    histograms = learned_bins(model)
+    if histograms and settings.steps != 0:
         yield plots.bins(*histograms), "The learned histogram bins: one dot for each channel and bin of each adapter."
 
 

@@ -64,7 +64,7 @@ def new_findings(
 ) -> Findings:
     """Scores a manifest or a folder, as `evaluate` does."""
     settings = checkpoint.settings
-    dataset = open_dataset([data], reading, checkpoint.crop, settings.view).select(domain, split)
+    dataset = open_dataset([data], reading, checkpoint.crop, settings.view, recrop=True).select(domain, split)
     overlap = find_overlap(dataset.samples, read_seen(checkpoint))
     scores = score(model, dataset, settings.view, settings.decision)
     return Findings(scores, dataset.samples, overlap.notes("the frames"), overlap.never_saw)

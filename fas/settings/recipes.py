@@ -44,7 +44,8 @@ ADAPTING: Values = {
 }
 
 # Whoever sets one of these wants adapters trained, however small the data.
-_ABOUT_ADAPTERS = ("method", "adapter", "style_weight", "lr", "optimizer", "schedule", "augment", "batch_size")
+_ABOUT_TUNING = {"method", "adapter", "style_weight", "label_smoothing", "lr", "optimizer", "weight_decay", "schedule"}
+_ABOUT_TUNING |= {"average", "batch_size", "accumulate", "augment", "min_crop", "close_ups"}
 _FORMAT_1: Values = {"recipe": "paper", "decision": {"clip": "mean"}}
 
 
@@ -74,11 +75,15 @@ def resolve(given: Mapping[str, Any]) -> TrainSettings:
         defaults["backbone"] = None
     if "backbone" in given or method not in BUILT_IN:
         defaults["image_size"] = None
-    if any(name in given for name in _ABOUT_ADAPTERS):
+    if asks_for_tuning(given):
         defaults["least_people"] = 0
     if given.get("validation_share"):  # data is held out in order to choose
         defaults["selection"] = "validation"
     return from_dict(TrainSettings, merged(defaults, given))
+
+
+def asks_for_tuning(given: Mapping[str, Any]) -> bool:
+    return not _ABOUT_TUNING.isdisjoint(given)
 
 
 def from_format_1(values: Mapping[str, Any]) -> Values:

@@ -70,6 +70,13 @@ class TrainSettings(ModelSettings):
         if self.steps == 0 and not self.readout:
             raise FasError("steps must be between 1 and 1000000000 where there is no readout to fit, not 0")
 
+    @property
+    def description(self) -> str:
+        """Of the model that comes out."""
+        if self.steps == 0:
+            return f"a readout on {self.backbone_name}"
+        return f"{self.method}{' with a readout' if self.readout else ''} on {self.backbone_name}"
+
 
 # A repeated `train` command may change these. They alter no sample, mask or equation.
 RESUMABLE = ("steps", "kernels", "device", "workers", "checkpointing", "tensorboard", "weights")

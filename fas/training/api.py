@@ -13,12 +13,13 @@ from fas.data.identity import remember
 from fas.errors import FasError
 from fas.files import locked
 from fas.models.base import Model
+from fas.progress import log
 from fas.runs.checkpoint import Checkpoint
 from fas.runs.folder import MODEL, STATE
 from fas.runs.run import Run
 from fas.settings.crop import CropSettings, View
 from fas.settings.fields import from_dict
-from fas.settings.recipes import ADAPTING, RECIPES, Values, merged, read_config, resolve
+from fas.settings.recipes import ADAPTING, RECIPES, Values, asks_for_tuning, merged, read_config, resolve
 from fas.settings.source import SourceSettings
 from fas.settings.training import TrainSettings
 from fas.training import loop
@@ -44,6 +45,8 @@ class Request:
         reading = {name: value for name, value in keywords.items() if name in about_reading}
         given, functions = take_functions({name: value for name, value in keywords.items() if name not in reading})
         configured = read_config(Path(config)) if config else {}
+        if configured.get("steps") == 0 and asks_for_tuning(given):  # an untuned run's own file
+            configured |= {"steps": None, "least_people": 0}
         return cls(merged(configured, given), functions, from_dict(SourceSettings, reading))
 
     def settings(self, earlier: Mapping[str, Any] | None, usual: Mapping[str, Any] | None = None) -> TrainSettings:
@@ -59,6 +62,8 @@ class Request:
         if earlier and "crop" in earlier:
             return open_dataset(places, self.reading, from_dict(CropSettings, earlier["crop"]), view="face")
         usual = CropSettings(detector="mtcnn") if settings.recipe == "paper" else CropSettings()  # the papers' own
+        if earlier:  # a protocol of format 1, which recorded no crop
+            usual = CropSettings(detector="mtcnn", context=0.0)
         return open_dataset(places, self.reading, usual=usual)
 
 
@@ -100,8 +105,15 @@ def adapt(run: Place, data: Place, out: Place, **settings: Any) -> Run:
     if not start.weights:
         raise FasError(f"{os.fspath(run)} is a zero-shot model, with no weights to tune")
     request = Request.of(settings)
-    chosen = from_dict(TrainSettings, merged(_adapting(start, _earlier_identity(Path(out))), request.given))
-    dataset = open_dataset([data], request.reading, start.crop, chosen.view)
+    earlier = _earlier_identity(Path(out))
+    chosen = from_dict(TrainSettings, merged(_adapting(start, earlier), request.given))
+    if start.settings.readout:  # tuned adapters would move the features that it was fitted on
+        chosen = dataclasses.replace(chosen, steps=0)
+        for name in sorted({"steps", "lr", "batch_size"} & set(request.given)):
+            log.warning(f"{name} has no effect: this run is adapted by correcting its readout")
+    dataset = open_dataset(
+        [data], request.reading, start.crop, chosen.view, recrop=not earlier or earlier["recipe"] != "paper"
+    )
     task = dataclasses.replace(Task.from_manifest(dataset, None), start=start)
     return loop.train(chosen, task, Path(out), request.functions)
 
@@ -114,11 +126,11 @@ def _adapting(start: Checkpoint, earlier: Mapping[str, Any] | None) -> Values:
         values[name] = fresh[name]
     for name in ("optimizer", "weight_decay", "schedule", "augment"):
         values[name] = fresh[name]
-    if start.settings.readout:  # tuned adapters would move the features that it was fitted on
-        values["steps"] = 0
     values["weights"] = start.local_weights()
     if earlier:  # it goes on as it began
         values |= {name: earlier[name] for name in ("recipe", "lr", "batch_size", "selection", "average")}
+        if earlier["recipe"] == "paper":  # as only format 1 adapted, and for this long
+            values["steps"] = 100
     return values
 
 

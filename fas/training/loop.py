@@ -94,7 +94,7 @@ class Trainer:
             task.start.load_into(self.model)
 
         self.step = None
-        if self.model.trainable():
+        if any(not name.startswith("readout.") for name in self.model.trainable()):
             self.step = Step(self.model, self.sampler.layout, settings.lr, parts, distributed=ranks.size > 1)
         self.average = self._copy_of_weights(device) if settings.average else {}
         self.best: Weights = {}
@@ -251,7 +251,7 @@ class Trainer:
             if not math.isfinite(sum(values)):
                 raise FasError(
                     f"the loss is not finite at step {step}. "
-                    "The last good checkpoint is kept. Try a lower --lr, with a new --out"
+                    "What was last saved is kept. Try a lower --lr, with a new --out"
                 )
             lines.append({"step": step, "loss": sum(values), **dict(zip(terms, values, strict=True))})
         return lines

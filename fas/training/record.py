@@ -151,7 +151,7 @@ class Recorder:
         if not all(torch.isfinite(tensor).all() for tensor in tensors.values()):
             raise FasError(
                 f"the weights are not finite at step {state.progress.step}. "
-                "The last good checkpoint is kept. Try a lower --lr, with a new --out"
+                "What was last saved is kept. Try a lower --lr, with a new --out"
             )
         if (self.folder / LOG).exists():
             with (self.folder / LOG).open("rb") as file:

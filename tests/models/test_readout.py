@@ -66,7 +66,7 @@ def test_a_run_scores_with_it_resumes_with_it_and_adapts_it_alone(crops, tmp_pat
     assert_same_run(whole, tmp_path / "parts")
     assert whole.on_target(resamples=0).hter == fas.evaluate(whole, crops, domain="c", precision="fp32").hter == 0
 
-    adapted = fas.adapt(whole, write_dataset(tmp_path / "new", "z", 1), tmp_path / "adapted", cropped=True)
+    adapted = fas.adapt(whole, write_dataset(tmp_path / "new", "z", 1), tmp_path / "adapted", cropped=True, steps=5)
     before, after = Checkpoint.read(whole).weights, Checkpoint.read(adapted).weights
     assert [name for name in before if not torch.equal(before[name], after[name])] == ["readout.weight"]
     with pytest.raises(fas.FasError, match="not fitted"):

@@ -116,3 +116,17 @@ def test_a_close_up_is_a_square_around_the_face_cut_to_the_crop():
 def test_every_setting_survives_the_config_file(trained):
     settings = resolve(read_config(trained / "config.yaml"))
     assert dataclasses.asdict(settings) == stored(trained)[1]["settings"]
+
+
+def test_a_tuning_flag_trains_adapters_even_over_an_untuned_runs_config(crops, tmp_path):
+    untuned = fas.train(crops, tmp_path / "untuned", **TINY, device="cpu")
+    tuned = fas.train(crops, tmp_path / "tuned", config=untuned / "config.yaml", weight_decay=0.1)
+    assert (untuned.checkpoint.step, tuned.checkpoint.step) == (0, 60)
+    fas_command("report", untuned)
+    page = (untuned / "report.html").read_text()
+    assert "a readout on test_vit" in page and "last step" not in page and "histogram bins" not in page
+
+
+def test_a_zero_shot_model_with_a_readout_takes_no_step(crops, tmp_path):
+    run = fas.train(crops, tmp_path, **TINY, method="s-cptl", prompts={"variant": "zero-shot"}, readout=True)
+    assert run.checkpoint.step == 0 and run.checkpoint.weights["readout.weight"].any()
