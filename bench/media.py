@@ -15,6 +15,7 @@ import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import av
 import cv2
@@ -141,7 +142,10 @@ def exports(run: Path, folder: Path) -> Iterator[Row]:
 
 def whole_processes(run: Path, folder: Path, rounds: int) -> Iterator[Row]:
     photo = write_photo(folder / "small.jpg", 640, 480)
-    commands = {"peer, onnxruntime": (PEER_PROCESS, folder / "crops.onnx"), "run": (COMMAND, "predict", run)}
+    commands: dict[str, tuple[Any, ...]] = {
+        "peer, onnxruntime": (PEER_PROCESS, folder / "crops.onnx"),
+        "run": (COMMAND, "predict", run),
+    }
     commands |= {f"file, {name}": (COMMAND, "predict", folder / f"{name}.onnx") for name in PRECISIONS}
     found = {name: np.median([process(*line, photo) for _ in range(rounds)], 0) for name, line in commands.items()}
     for row in compared("one photo, as a whole process", {name: float(each[0]) for name, each in found.items()}):

@@ -29,7 +29,7 @@ def given_box(image: Image.Image, source: str) -> Box | None:
     if source == "trim":  # CASIA-SURF's black borders
         return image.getbbox()
     try:
-        left, top, third, fourth = map(float, Path(source).read_text().replace(",", " ").split()[:4])
+        left, top, third, fourth = map(float, Path(source).read_text("utf-8-sig").replace(",", " ").split()[:4])
         if not source.endswith("_BB.txt"):
             return _within(image, left, top, third, fourth)
         across, down = image.width / 224, image.height / 224  # CelebA-Spoof gives a width and a height, out of 224
