@@ -64,7 +64,7 @@ class Readout(nn.Module):
         gram = rows @ rows.T
         class_shares = torch.where(attack, attack.double().mean(), 1 - attack.double().mean())
         ridge = RIDGE * gram.trace().clamp_min(1e-12) * 2 * class_shares
-        self.weight += rows.T @ torch.linalg.solve(gram + ridge.diag(), residuals)
+        self.weight.add_(rows.T @ torch.linalg.solve(gram + ridge.diag(), residuals))
 
     def _scales(self, parts: Sequence[Tensor]) -> Tensor:
         """The parts of a kind weigh alike, and so do the two kinds: patch means, and class tokens."""

@@ -18,7 +18,7 @@ def random_views(samples: Sequence[Sample], settings: TrainSettings, generator: 
     mirrors = generator.choice([-1, 1], count) if settings.flip else 1
     if settings.view == "context":
         rooms = generator.uniform(*CLOSE_UP_ROOM, count)
-        for i in np.flatnonzero(generator.random(count) < settings.close_ups):
+        for i in np.flatnonzero(generator.random(count) < settings.close_ups).tolist():
             centre, reach = close_up(samples[i], rooms[i])
             shifts[i] = centre + shifts[i] * reach
             scales[i] *= reach
