@@ -55,13 +55,13 @@ def test_a_mistake_is_named_and_starts_no_run(crops, tmp_path, options, message)
 
 
 def test_scores_go_from_evaluate_to_metrics_unchanged(trained, crops, tmp_path):
-    evaluated = fas_command("evaluate", trained, crops, "--scores", tmp_path / "s.csv", "--json")
+    """By frame, since a run's videos follow its own rule, and `fas metrics` takes the mean."""
+    by_frame = "--level", "frame", "--json"
+    evaluated = fas_command("evaluate", trained, crops, "--scores", tmp_path / "s.csv", *by_frame)
     assert "was trained on 48 of these frames (90 in all)" in evaluated.err
     assert {"auc", "eer", "hter", "apcer", "bpcer", "acer", "threshold"} <= set(evaluated.json)
-    assert (
-        fas_command("metrics", tmp_path / "s.csv", "--threshold", repr(evaluated.json["threshold"]), "--json").json
-        == evaluated.json
-    )
+    threshold = repr(evaluated.json["threshold"])
+    assert fas_command("metrics", tmp_path / "s.csv", "--threshold", threshold, *by_frame).json == evaluated.json
     assert "is an input" in refused("evaluate", trained, crops, "--scores", crops)
 
 

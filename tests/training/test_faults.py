@@ -106,24 +106,10 @@ def test_a_kill_during_a_save(uninterrupted, tmp_path, name, call):
     assert read_log(whole) == read_log(tmp_path)
 
 
-KILLED_WHILE_CROPPING = """
-import itertools, os, sys, PIL.Image, fas.cli
-save, calls = PIL.Image.Image.save, itertools.count(1)
-def fatal(image, path, *arguments, **options):
-    save(image, path, *arguments, **options)
-    if next(calls) == 7:
-        os.truncate(path, 100)
-        os.kill(os.getpid(), 9)
-PIL.Image.Image.save = fatal
-fas.cli.main(sys.argv[1:])
-"""
-
-
 def test_a_kill_during_preparation(tmp_path):
     command = "prepare", write_dataset(tmp_path / "raw", "a"), "--cropped", "--workers", 1, "--out"
     fas_command(*command, tmp_path / "whole")
-    killed = subprocess.run([sys.executable, "-c", KILLED_WHILE_CROPPING, *map(str, command), tmp_path / "parts"])
-    assert killed.returncode == -9
+    kill_while_writing(".png", 7, *command, tmp_path / "parts")
     fas_command(*command, tmp_path / "parts")
     assert contents(tmp_path / "whole") == contents(tmp_path / "parts")
 
