@@ -33,7 +33,7 @@ def planned(settings: TrainSettings, training: Sequence[Sample], crop: CropSetti
         settings = replace(settings, batch_size=math.ceil(wanted / least) * least)
     if settings.steps is None and settings.readout and (people := _people(training)) < settings.least_people:
         log.info(
-            f"A class has only {people} people or recordings. Adapters would learn those and their rooms, "
+            f"A class has only {people} people or recordings. That is too few for adapters to gain from, "
             "so only the readout is fitted. Give --steps to train adapters all the same"
         )
         settings = replace(settings, steps=0)

@@ -1,13 +1,19 @@
 """Tiny trees in the layouts of the official downloads, of real videos."""
 
 import json
+import random
 import zlib
+
+from PIL import Image
 
 from tests.support import pattern, write_clip
 
 
 def clip(path, attack, picture=None):
-    frames = [picture] * 3 if picture else [pattern(attack, [zlib.crc32(path.name.encode()), i]) for i in range(3)]
+    if picture:  # turned by an angle of its own, since equal clips on both sides of a split are refused
+        frames = [picture.rotate(random.Random(str(path.parts[-5:])).uniform(-15, 15), Image.BILINEAR)] * 3
+    else:
+        frames = [pattern(attack, [zlib.crc32(path.name.encode()), i]) for i in range(3)]
     write_clip(path, frames)
 
 
