@@ -121,16 +121,18 @@ def _new_gradient(grad: Tensor, first: Tensor, **_: Any) -> Tensor:
     return grad.new_empty((*grad.shape[:-1], first.shape[1]))
 
 
-def _run_backward(grad: Tensor, first: Tensor, second: Tensor | None, slopes: Tensor, backend: str) -> Tensor:
+def _run_backward(
+    grad: Tensor, first: Tensor, second: Tensor | None, slopes: Tensor, int8: bool, backend: str
+) -> Tensor:
     layer = launchers(backend).layer_backward
     if second is not None:
-        grad = layer(grad, second, slopes=slopes.contiguous())
-    return layer(grad, first, slopes=None)
+        grad = layer(grad, second, slopes=slopes.contiguous(), int8=int8)
+    return layer(grad, first, slopes=None, int8=int8)
 
 
 def _save(inputs: Named, output: tuple[Tensor, Tensor]) -> Named:
     _, slopes = output
-    return {"first": inputs["first"], "second": inputs["second"], "slopes": slopes, "backend": inputs["backend"]}
+    return {name: inputs[name] for name in ("first", "second", "int8", "backend")} | {"slopes": slopes}
 
 
 def _differentiate(saved: Named, grad: Tensor) -> Named:

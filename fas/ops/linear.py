@@ -46,8 +46,8 @@ def forward(
     return _in_floats(x.contiguous(), weight, False, bias, epilogue, slopes)
 
 
-def backward(grad: Tensor, weight: Tensor, slopes: Tensor | None) -> Tensor:
-    """(grad weight) * slopes. Never in 8 bits: the gradients would not hold up."""
+def backward(grad: Tensor, weight: Tensor, slopes: Tensor | None, int8: bool) -> Tensor:
+    """(grad weight) * slopes."""
     epilogue = Epilogue.NONE if slopes is None else Epilogue.TIMES_SLOPES
     return _in_floats(grad.contiguous(), weight, True, None, epilogue, slopes)
 
