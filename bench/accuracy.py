@@ -32,6 +32,7 @@ CLOSE_UP = 1.3  # face boxes
 class Experiment:
     settings: dict[str, Any] = field(default_factory=dict)
     on_one_camera: bool = False  # trained on one and tested on the others, and not the other way round
+    precision: str = "auto"  # of training; every run is tested in the default one
 
 
 _TUNED = {"recipe": "fast", "steps": 60}
@@ -44,7 +45,9 @@ EXPERIMENTS = {
     "paper": Experiment({"recipe": "paper"}),
     "paper-shortened": Experiment({"recipe": "paper", "steps": 60, "batch_size": 8, "lr": 3e-4, "validate_every": 20}),
     "fast-tuned": Experiment(_TUNED),
+    "fast-tuned-int8": Experiment(_TUNED, precision="int8"),
     "s-adapter": Experiment(_OWN_HEAD),
+    "s-adapter-int8": Experiment(_OWN_HEAD, precision="int8"),
     "s-adapter-without-histogram": Experiment(_OWN_HEAD | {"adapter": {"kind": "no-histogram"}}),
     "s-adapter-without-tsr": Experiment(_OWN_HEAD | {"style_weight": 0}),
     "s-cptl": Experiment(_OWN_HEAD | {"method": "s-cptl"}),
@@ -118,7 +121,8 @@ def measure(name: str, camera: str, seed: int, work: Path, tests: dict[str, list
             crops = read_manifest(work / "data/manifest.csv")
             source = [crop for crop in crops if (crop.domain == camera) == experiment.on_one_camera]
             write_table(folder / "source.csv", as_columns(source))
-            run = fas.train(folder / "source.csv", folder / "run", seed=seed, **experiment.settings)
+            settings = experiment.settings | {"seed": seed, "precision": experiment.precision}
+            run = fas.train(folder / "source.csv", folder / "run", **settings)
             unseen = {
                 test: [frame for frame in frames if (frame.domain == camera) != experiment.on_one_camera]
                 for test, frames in tests.items()

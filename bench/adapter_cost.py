@@ -2,42 +2,38 @@
 
 The step without them keeps TSR, and has the gradient forced through every block.
 
-For a run of under two minutes: --models tiny --compile --rounds 1
+For a quick run: --cases tiny:6 --rounds 1
 """
 
 import argparse
-import itertools
-from functools import partial
 
-from models import ours, parse
+import torch
+from models import Case, ours, start
 from report import Row, publish
 from timing import race
-from train_step import force_gradient, random_batch
+from torch import nn
+from train_step import our_step, sample_batch
 
-from fas.training.step import EAGER_STEPS, Step
+from fas.models.base import Model
 
 
-def measure(name: str, size: int, arguments: argparse.Namespace) -> Row:
-    device = arguments.device
-    layout, batch = random_batch(size, device)
-    adapted, bare = ours(name, device), ours(name, device, adapter={"kind": "none"})
+def force_gradient(model: Model) -> None:
+    """A learnable number before the first block."""
+    nudge = model.nudge = nn.Parameter(torch.zeros(1, device=model.device))
+    model.encoder.vit.norm_pre.register_forward_hook(lambda _, __, x: x + nudge)
+
+
+def measure(case: Case, given: argparse.Namespace) -> Row:
+    layout, batch = sample_batch(case, given.device)
+    adapted, bare = ours(case.model, given), ours(case.model, given, adapter={"kind": "none"})
     bare.tsr = adapted.tsr
     force_gradient(bare)
-    steps = {key: Step(model, layout, 1e-4) for key, model in (("with", adapted), ("without", bare))}
-    for step in [*steps.values()] * (EAGER_STEPS if device.type == "cuda" else 0):
-        step(batch)
-    times = race({key: partial(step, batch) for key, step in steps.items()}, device, 5 * arguments.rounds)
-    added = 100 * (times["with"] / times["without"] - 1)
-    return {
-        "model": name,
-        "batch": size,
-        "ms": times["with"] * 1e3,
-        "ms without": times["without"] * 1e3,
-        "added %": added,
-    }
+    jobs = {"with": our_step(adapted, layout, batch), "without": our_step(bare, layout, batch)}
+    times = race(jobs, given.device, 3 * given.rounds)
+    row: Row = {"model": case.model, "batch": case.batch, "ms": times["with"] * 1e3}
+    return row | {"ms without": times["without"] * 1e3, "added %": 100 * (times["with"] / times["without"] - 1)}
 
 
 if __name__ == "__main__":
-    given = parse(__doc__, cpu_batches=[12], gpu_batches=[48])
-    cases = itertools.product([name for name in given.models if name != "s-cptl"], given.batches)
-    publish("adapter_cost", [measure(*case, given) for case in cases], given)
+    arguments = start(__doc__, "tiny:12 base:12", "base:48")
+    publish("adapter_cost", [measure(case, arguments) for case in arguments.cases], arguments)

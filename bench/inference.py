@@ -1,64 +1,129 @@
-"""A model's forward pass beside plain PyTorch: in fp32, under autocast, and compiled.
+"""A model's forward pass beside OpenVINO, onnxruntime, and PyTorch eager and compiled with frozen weights.
 
---frozen adds "compile, frozen": Inductor with its opt-in weight freezing, which also packs the weights.
+All run the same weights, with the same shortcuts. The error is the norm of the logits' difference from fp32, over the
+norm of the logits. On a GPU the peers are PyTorch's alone.
 
-For a run of under two minutes: --models tiny --compile --rounds 1
+For a quick run: --cases tiny:1 --no-compile --rounds 1
 """
 
 import argparse
-import itertools
-from collections.abc import Iterator
-from typing import Any
+import functools
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
 
 import timm
 import torch
-from models import MODELS, autocast, ours, parse, peer, require_agreement, timing_row
-from report import Row, publish
-from timing import Job, peak_bytes, race
+from models import (
+    MODELS,
+    Case,
+    Contestant,
+    count_operations,
+    exact_peer,
+    ours,
+    parse,
+    photographs,
+    require_agreement,
+    rounded_peer,
+    timing_rows,
+)
+from plain import PlainVit
+from report import Row, options, publish
+from timing import peaks, race
+from torch import Tensor
 
 import fas
-from fas.models.precision import has_int8
+from fas.memory import keep_freed_memory
+from fas.models.base import Model
+from fas.models.precision import DTYPES
+
+CPU_CASES = "tiny:1 tiny:16 small:1 small:2 base-160:1 base:1 base:6 base:16 s-cptl:1"
+CHECKED_IMAGES = 8
+Forward = Callable[[Tensor], Tensor]
+
+
+def _our_forwards(name: str, given: argparse.Namespace) -> dict[Contestant, Forward]:
+    model = ours(name, given).eval()
+    forwards: dict[Contestant, Forward] = {Contestant("ours", given.precision): model}
+    if given.int8:
+        forwards[Contestant("ours", "int8")] = ours(name, given, "int8").eval()
+    if MODELS[name].method == "s-adapter":
+        forwards[Contestant("ours, add_adapters", given.precision)] = _in_timm_model(model, name, given)
+    return forwards
+
+
+def _in_timm_model(model: Model, name: str, given: argparse.Namespace) -> Forward:
+    """The same weights in a user's own ViT, under the user's autocast."""
+    vit = fas.add_adapters(timm.create_model(MODELS[name].backbone, img_size=MODELS[name].side, num_classes=2))
+    head = {key: value for key, value in model.state_dict().items() if key.startswith("head.")}
+    vit.to(given.device).eval().load_state_dict(model.encoder.vit.state_dict() | head)
+    autocast = torch.autocast(given.device.type, DTYPES[given.precision], enabled=given.precision != "fp32")
+    return autocast(lambda images: vit((images - model.encoder.mean) / model.encoder.deviation))
+
+
+def compiled(plain: PlainVit, images: Tensor) -> Forward:
+    """Freezing folds the weights into the graph, packed for oneDNN. A C++ wrapper or a CUDA graph launches it."""
+    launch = "triton.cudagraphs" if images.is_cuda else "cpp_wrapper"
+    torch.compiler.reset()
+    forward = torch.compile(plain, dynamic=False)
+    with torch._inductor.config.patch({"freezing": True, launch: True}):
+        forward(images)
+    return forward
+
+
+def _runtime_forwards(exact: PlainVit, case: Case, given: argparse.Namespace) -> dict[Contestant, Forward]:
+    from converted import convert
+    from runtimes import Network, under_onnxruntime, under_openvino
+
+    def on_tensors(network: Network) -> Forward:
+        return lambda images: torch.from_numpy(network(images.numpy()))
+
+    files = convert(exact, case, given.work, given.random)
+    shape = case.batch, 3, MODELS[case.model].side, MODELS[case.model].side
+    networks = {
+        Contestant("OpenVINO", given.precision): under_openvino(files.openvino, shape),
+        Contestant("OpenVINO", "int8"): under_openvino(files.openvino_int8, shape),
+        Contestant("onnxruntime", "fp32"): under_onnxruntime(files.onnx),  # it has no bf16 on x86
+        Contestant("onnxruntime", "int8"): under_onnxruntime(files.onnx_int8),
+    }
+    return {contestant: on_tensors(network) for contestant, network in networks.items()}
+
+
+def _logits(forward: Forward, batches: Tensor) -> Tensor:
+    return torch.cat([forward(images).to(torch.float32, copy=True) for images in batches])
 
 
 @torch.no_grad()
-def _measure(name: str, size: int, arguments: argparse.Namespace) -> Iterator[Row]:
-    device, dtype = arguments.device, arguments.dtype
-    images, model = torch.rand(size, 3, 224, 224, device=device), ours(name, device).eval()
+def _measure(case: Case, given: argparse.Namespace) -> Iterator[Row]:
+    count = max(1, CHECKED_IMAGES // case.batch) * case.batch
+    batches = photographs(count, MODELS[case.model].side).unflatten(0, (-1, case.batch)).to(given.device)
+    images = batches[0]
+    exact = exact_peer(case.model, given).eval()
+    plain = rounded_peer(exact, given.precision)
+    forwards = _our_forwards(case.model, given) | {Contestant("eager", given.precision): plain}
+    if given.compile:
+        forwards[Contestant("compile, frozen", given.precision)] = compiled(plain, images)
+    if given.device.type == "cpu":
+        forwards |= _runtime_forwards(exact, case, given)
 
-    def job(forward: Any, dtype: torch.dtype = torch.float32) -> Job:
-        return autocast(device, dtype)(lambda: forward(images))
-
-    plain = peer(name, model)
-    jobs = {"fp32": job(plain)}
-    if dtype is not torch.float32:
-        jobs["autocast"] = job(plain, dtype)
-    if name in arguments.compile:
-        torch.compiler.reset()
-        mode = "reduce-overhead" if device.type == "cuda" else None
-        jobs["compile"] = job(torch.compile(plain, mode=mode, dynamic=False), dtype)
-        if arguments.frozen:
-            jobs["compile, frozen"] = job(torch.compile(plain, options={"freezing": True}, dynamic=False), dtype)
-            with torch._inductor.config.patch(freezing=True):
-                jobs["compile, frozen"]()
-    if name != "s-cptl":
-        jobs["bare ViT"] = job(peer(name, model, adapters=False).eval(), dtype)
-    jobs["ours"] = job(model)
-    if name != "s-cptl":
-        vit = fas.add_adapters(timm.create_model(str(MODELS[name]), num_classes=2))
-        jobs["add_adapters"] = job(vit.to(device).eval(), dtype)
-    if device.type == "cpu" and has_int8():
-        require_agreement(name, quantized := ours(name, device, precision="int8"), plain)
-        jobs["ours, int8"] = job(quantized)
-
-    times = race(jobs, device, arguments.rounds * (3 if size == 1 else 1), burst=0.1)
-    for label in times:
-        yield timing_row(name, size, label, times) | {"peak MiB": peak_bytes(jobs[label], device) / 2**20}
+    expected = _logits(exact, batches)
+    errors = {
+        contestant: float((_logits(forward, batches) - expected).norm() / expected.norm())
+        for contestant, forward in forwards.items()
+    }
+    require_agreement(case, errors)
+    operations = case.batch * count_operations(lambda: exact(images[:1]))
+    jobs = {contestant: functools.partial(forward, images) for contestant, forward in forwards.items()}
+    times = race(jobs, given.device, given.rounds, burst=0.15, rest=0.03)
+    for contestant, row in timing_rows(case, times, operations, peaks(given.device)).items():
+        yield row | {"error %": 100 * errors[contestant]}
 
 
 if __name__ == "__main__":
-    given = parse(__doc__, cpu_batches=[1, 16], gpu_batches=[1, 128])
-    publish(
-        "inference",
-        [row for case in itertools.product(given.models, given.batches) for row in _measure(*case, given)],
-        given,
-    )
+    parser = options(__doc__)
+    parser.add_argument("--work", type=Path, help="a folder that keeps the peers' converted models between runs")
+    arguments = parse(parser, CPU_CASES, "base:1 base:128")
+    keep_freed_memory()
+    with tempfile.TemporaryDirectory() as scratch:
+        arguments.work = arguments.work or Path(scratch)
+        publish("inference", [row for case in arguments.cases for row in _measure(case, arguments)], arguments)

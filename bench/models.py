@@ -1,71 +1,148 @@
-"""What the two whole-model benchmarks share: their options, and equal models for us and the peers."""
+"""What the whole-model benchmarks share: their options, equal models for us and the peers, and the table's rows."""
 
 import argparse
-from typing import Any
+import copy
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import torch
 from plain import PlainCptl, PlainVit
 from report import Row, options
+from timing import Job
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
 
 import fas
 from fas.memory import keep_freed_memory
 from fas.models.base import Model
-from fas.models.precision import compute_dtype
+from fas.models.precision import DTYPES, compute_dtype, has_int8
 
-MODELS = {size: f"vit_{size}_patch16_224" for size in ("tiny", "small", "base", "large")} | {"s-cptl": None}
+CLIP = "vit_base_patch16_clip_quickgelu_224.openai"
+PHOTOGRAPHS = ("astronaut", "coffee", "chelsea", "rocket")  # scikit-image's
+BITS = {"fp32": 32, "bf16": 16, "fp16": 16, "int8": 8}
 
 
-def parse(description: str | None, cpu_batches: list[int], gpu_batches: list[int]) -> argparse.Namespace:
-    parser = options(description)
-    parser.add_argument(
-        "--models", choices=MODELS, nargs="+", default=list(MODELS), help="ViTs under S-Adapter, or S-CPTL"
-    )
-    parser.add_argument("--batches", type=int, nargs="+")
-    parser.add_argument("--compile", nargs="*", default=["base", "s-cptl"], help="models to compile: minutes each")
-    parser.add_argument("--frozen", action="store_true", help="in inference, also compile with frozen weights")
-    parser.add_argument("--rounds", type=int, default=3)
-    arguments = parser.parse_args()
-    arguments.batches = arguments.batches or (gpu_batches if arguments.device.type == "cuda" else cpu_batches)
-    arguments.dtype = compute_dtype("auto", arguments.device)
-    if arguments.dtype is torch.float32:
-        print("This hardware has no native 16-bit products, so everything runs in fp32.")
+class Architecture(NamedTuple):
+    backbone: str
+    side: int = 224
+    method: str = "s-adapter"
+
+
+MODELS = {
+    "tiny": Architecture("vit_tiny_patch16_224"),
+    "small": Architecture("vit_small_patch16_224"),
+    "base": Architecture("vit_base_patch16_224"),
+    "base-160": Architecture("vit_base_patch16_224", 160),
+    "large": Architecture("vit_large_patch16_224"),
+    "clip": Architecture(CLIP),
+    "clip-32": Architecture("vit_base_patch32_clip_quickgelu_224.openai", 192),
+    "s-cptl": Architecture(CLIP, method="s-cptl"),
+}
+
+
+class Case(NamedTuple):
+    model: str
+    batch: int
+
+
+class Contestant(NamedTuple):
+    run: str  # ours begin with "ours"
+    precision: str
+
+
+def _case(text: str) -> Case:
+    model, _, batch = text.partition(":")
+    if model not in MODELS:
+        raise ValueError(model)
+    return Case(model, int(batch))
+
+
+def parse(parser: argparse.ArgumentParser, on_cpu: str, on_gpu: str) -> argparse.Namespace:
+    """`on_cpu` and `on_gpu` are the default cases."""
+    parser.add_argument("--cases", type=_case, nargs="+", help=f"MODEL:BATCH, with a model of {', '.join(MODELS)}")
+    parser.add_argument("--no-compile", dest="compile", action="store_false", help="compiling takes minutes a case")
+    parser.add_argument("--random", action="store_true", help="random weights: no download, but kinder to 8 bits")
+    parser.add_argument("--rounds", type=int, default=5)
+    given = parser.parse_args()
+    given.cases = given.cases or [_case(text) for text in (on_gpu if given.device.type == "cuda" else on_cpu).split()]
+    dtype = compute_dtype("auto", given.device)
+    given.precision = next(name for name in DTYPES if DTYPES[name] is dtype)
+    given.int8 = given.device.type == "cpu" and has_int8()
+    return given
+
+
+def start(description: str | None, on_cpu: str, on_gpu: str) -> argparse.Namespace:
     keep_freed_memory()  # as the fas command does; the peers gain from it too
-    return arguments
+    return parse(options(description), on_cpu, on_gpu)
 
 
-def ours(name: str, device: torch.device, **settings: Any) -> Model:
-    """Random weights take as long as pretrained ones, and need no download. The adapters are not zero."""
-    torch.manual_seed(0)
-    method = "s-cptl" if name == "s-cptl" else "s-adapter"
-    model = fas.create_model(method, backbone=MODELS[name], pretrained=False, device=device, **settings)
+def ours(name: str, given: argparse.Namespace, precision: str = "auto", **settings: Any) -> Model:
+    """The adapters are not zero, and are the same at each call."""
+    backbone, side, method = MODELS[name]
+    settings |= {"backbone": backbone, "image_size": side, "pretrained": not given.random, "seed": 0}
+    model = fas.create_model(method, precision=precision, device=given.device, **settings)
+    generator = torch.Generator().manual_seed(0)
     with torch.no_grad():
         for parameter in model.trainable().values():
-            parameter.add_(torch.randn_like(parameter), alpha=0.01)
+            parameter.add_(torch.randn(parameter.shape, generator=generator).to(given.device), alpha=0.01)
     return model
 
 
-def peer(name: str, model: Model, adapters: bool = True) -> PlainVit:
-    """With the weights of `model`, once it is seen to give the same logits."""
-    plain = (PlainCptl() if name == "s-cptl" else PlainVit(str(MODELS[name]), adapters)).to(model.device)
-    if adapters:
-        plain.copy(model)
-        require_agreement(name, model, plain)
+def exact_peer(name: str, given: argparse.Namespace) -> PlainVit:
+    """In fp32, with our weights before any rounding. Every contestant's error is measured from it."""
+    model = ours(name, given, "fp32")
+    backbone, side, method = MODELS[name]
+    plain = PlainCptl(model) if method == "s-cptl" else PlainVit(backbone, side)
+    plain.load_state_dict(model.state_dict())
+    return plain.to(given.device)
+
+
+def rounded_peer(exact: PlainVit, precision: str) -> PlainVit:
+    plain = copy.deepcopy(exact)
+    plain.store_frozen_in(DTYPES[precision])
     return plain
 
 
-@torch.no_grad()
-def require_agreement(name: str, model: Model, plain: PlainVit) -> None:
-    images = torch.rand(2, 3, 224, 224, device=model.device)
-    found, expected = model.eval()(images), plain.eval()(images)
-    if not (found - expected).abs().max() <= 0.05 * expected.abs().max():
-        raise SystemExit(f"{name}: our logits {found.tolist()} are not plain PyTorch's {expected.tolist()}")
+def photographs(count: int, side: int, seed: int = 0) -> Tensor:
+    """Random squares of real photographs, since noise would not bring out the outliers that trouble 8 bits."""
+    import skimage.data
+    from torchvision.transforms import v2
+
+    originals = [torch.from_numpy(getattr(skimage.data, name)()).permute(2, 0, 1) / 255 for name in PHOTOGRAPHS]
+    cut = v2.RandomResizedCrop(side, scale=(0.2, 1))
+    torch.manual_seed(seed)
+    return torch.stack([cut(originals[number % len(originals)]) for number in range(count)]).clamp(0, 1)
 
 
-def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
-    return torch.autocast(device.type, enabled=False) if dtype is torch.float32 else torch.autocast(device.type, dtype)
+def count_operations(job: Job) -> int:
+    """Of the matrix products and convolutions."""
+    with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+        job()
+    return counter.get_total_flops()
 
 
-def timing_row(name: str, size: int, label: str, times: dict[str, float]) -> Row:
-    time, best = times[label], min(times[peer] for peer in ("fp32", "autocast", "compile") if peer in times)
-    ratios = {"vs fp32": times["fp32"] / time, "vs best peer": best / time}
-    return {"model": name, "batch": size, "run": label, "ms": time * 1e3, "images/s": size / time, **ratios}
+def require_agreement(case: Case, errors: Mapping[Contestant, float]) -> None:
+    """A time counts only if the result is right: within a few times plain PyTorch's own rounding."""
+    rounding = max(error for (run, _), error in errors.items() if run == "eager")
+    for (run, precision), error in errors.items():
+        limit = 0.25 if precision == "int8" else max(3 * rounding, 0.01)
+        if run.startswith("ours") and not error <= limit:
+            raise SystemExit(f"{case.model}: {run} in {precision} errs by {error:.2g}, and eager by {rounding:.2g}")
+
+
+def timing_rows(
+    case: Case, times: Mapping[Contestant, float], operations: int, peaks: Mapping[str, float]
+) -> dict[Contestant, Row]:
+    """A contestant's best peer is the fastest of all that have at least as many bits."""
+    peers = [contestant for contestant in times if not contestant.run.startswith("ours")]
+    rows = {}
+    for contestant, time in times.items():
+        run, precision = contestant
+        row: Row = {"model": case.model, "batch": case.batch, "run": run, "precision": precision, "ms": time * 1e3}
+        row["% of peak"] = 100 * operations / time / peaks[precision] if precision in peaks else None
+        if contestant not in peers:
+            best = min((peer for peer in peers if BITS[peer.precision] >= BITS[precision]), key=times.__getitem__)
+            row |= {"best peer": ", ".join(best), "vs best peer": times[best] / time}
+        rows[contestant] = row
+    return rows

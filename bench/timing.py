@@ -8,11 +8,14 @@ import statistics
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
+from fas.models.precision import DTYPES
+
 Job = Callable[[], Any]
+Name = TypeVar("Name")
 
 
 def wait(device: torch.device) -> None:
@@ -29,16 +32,25 @@ def seconds(job: Job, device: torch.device, calls: int = 1) -> float:
     return (time.perf_counter() - start) / calls
 
 
-def race(jobs: Mapping[str, Job], device: torch.device, rounds: int = 9, burst: float = 0.02) -> dict[str, float]:
-    """Median seconds a call. The jobs take turns, so that drift in the machine hits all alike."""
+def race(
+    jobs: Mapping[Name, Job], device: torch.device, rounds: int = 9, burst: float = 0.02, rest: float = 0.0
+) -> dict[Name, float]:
+    """Median seconds a call. The jobs take turns, so that drift in the machine hits all alike.
+
+    A runtime's threads spin for a while after a call. `rest` lets them stop before another runtime's turn.
+    """
     calls = {}
     for name, job in jobs.items():
         job()
         calls[name] = max(1, round(burst / seconds(job, device)))
-    times: dict[str, list[float]] = {name: [] for name in jobs}
+    times: dict[Name, list[float]] = {name: [] for name in jobs}
     gc.collect()
     for _ in range(rounds):
         for name, job in jobs.items():
+            if rest:
+                time.sleep(rest)
+                if calls[name] > 1:
+                    job()  # wakes its threads and warms the caches, which matters only to a short job
             times[name].append(seconds(job, device, calls[name]))
     return {name: statistics.median(values) for name, values in times.items()}
 
@@ -85,6 +97,15 @@ def flops_limit(device: torch.device, dtype: torch.dtype) -> float:
         packed = torch.ops.mkldnn._reorder_linear_weight(b, size)
         jobs["onednn"] = lambda: torch.ops.mkldnn._linear_pointwise(a, packed, None, "none", [], "")
     return 2 * size**3 / min(race(jobs, device).values())
+
+
+def peaks(device: torch.device) -> dict[str, float]:
+    """Operations a second, by precision. A GPU's are those of its fastest matrix product."""
+    if device.type == "cuda":
+        return {name: flops_limit(device, dtype) for name, dtype in DTYPES.items()}
+    from peak import peak_rates
+
+    return peak_rates()
 
 
 def least_seconds(flops: float, traffic: int, device: torch.device, dtype: torch.dtype) -> float:

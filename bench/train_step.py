@@ -1,119 +1,139 @@
-"""A whole training step beside plain PyTorch: in fp32 as in the paper, under autocast, and compiled.
+"""A whole training step beside plain PyTorch with its frozen weights stored in 16 bits, eager and compiled.
 
-Ours starts from bytes and includes augmentation; the peers get ready floats. A batch of 1 has no TSR.
-"bare ViT" has the gradient forced through every block.
+Ours starts from bytes and includes augmentation; the peers get ready floats. A batch under 6 has no TSR.
+An error is the norm of the difference from fp32, over the norm of fp32's logits or gradient, with dropout off.
 
-For a run of under two minutes: --models tiny --compile --rounds 1
+For a quick run: --cases tiny:6 --no-compile --rounds 1
 """
 
 import argparse
-import itertools
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from models import autocast, ours, parse, peer, timing_row
+from models import (
+    MODELS,
+    Case,
+    Contestant,
+    count_operations,
+    exact_peer,
+    ours,
+    photographs,
+    require_agreement,
+    rounded_peer,
+    start,
+    timing_rows,
+)
+from plain import PlainVit
 from report import Row, publish
-from timing import Job, peak_bytes, race
+from timing import Job, peaks, race
 from torch import Tensor, nn
 
 from fas.models.base import Model, StyleLayout
 from fas.training.batches import BatchLayout, StoredBatch
-from fas.training.step import EAGER_STEPS, Step
+from fas.training.step import Step
+
+LEARNING_RATE = 1e-4
 
 
-def saved_bytes(job: Job, model: nn.Module) -> int:
-    """What autograd keeps for the backward pass, the model's own weights aside."""
-    weights, saved = {p.untyped_storage().data_ptr() for p in model.parameters()}, {}
-
-    def note(tensor: Tensor) -> Tensor:
-        saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
-        return tensor
-
-    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        job()
-    return sum(size for address, size in saved.items() if address not in weights)
+class Outcome(NamedTuple):
+    logits: Tensor
+    gradient: Tensor  # of every trainable parameter, in the order of their names
 
 
-def force_gradient(model: Any) -> None:
-    """A learnable number before the first block."""
-    nudge = model.nudge = nn.Parameter(torch.zeros(1, device=next(model.parameters()).device))
-    vit = model.encoder.vit if isinstance(model, Model) else model.vit
-    vit.norm_pre.register_forward_hook(lambda _, __, x: x + nudge)
-
-
-def random_batch(size: int, device: torch.device) -> tuple[BatchLayout, StoredBatch]:
+def sample_batch(case: Case, device: torch.device) -> tuple[BatchLayout, StoredBatch]:
+    size = case.batch
     labels = (torch.arange(size) >= size // 2).long()
     style = StyleLayout(3, size // 6) if size >= 6 else StyleLayout()
     domains = torch.arange(size) // max(1, size // 6) % 3
-    images = torch.randint(256, (1, size, 224, 224, 3), dtype=torch.uint8)
+    images = (255 * photographs(size, MODELS[case.model].side)).byte().permute(0, 2, 3, 1).contiguous()[None]
     views = 0.9 * torch.eye(2, 3).repeat(1, size, 1, 1)
     if device.type == "cuda":
         images, views = images.pin_memory(), views.pin_memory()
     return BatchLayout(labels, domains, style), StoredBatch(images, views)
 
 
-def _measure(name: str, size: int, arguments: argparse.Namespace) -> Iterator[Row]:
-    device = arguments.device
-    batch_layout, batch = random_batch(size, device)
-    layout = batch_layout.style if batch_layout.style.domains else None
-    images = torch.rand(size, 3, 224, 224, device=device)
-    targets = batch_layout.labels.to(device)
-    jobs: dict[str, Job] = {}
-    sizes: dict[str, tuple[int, int]] = {}
+def as_floats(batch: StoredBatch, device: torch.device) -> Tensor:
+    return (batch.images[0].to(device).permute(0, 3, 1, 2) / 255).contiguous()
 
-    def add_ours(label: str, model: Model) -> None:
-        step = Step(model.train(), batch_layout, lr=1e-4)
-        for _ in range(EAGER_STEPS if step.graphed else 1):
-            step(batch)
 
-        def eager() -> Tensor:
-            return step.run(StoredBatch(*(value.to(device) for value in batch)))
+def our_step(model: Model, layout: BatchLayout, batch: StoredBatch) -> Job:
+    step = Step(model.train(), layout, lr=LEARNING_RATE)
+    for _ in range(4 if model.device.type == "cuda" else 0):  # until it is captured
+        step(batch)
+    return lambda: step(batch)
 
-        sizes[label], jobs[label] = (saved_bytes(eager, model), peak_bytes(eager, device)), lambda: step(batch)
 
-    def add_peer(label: str, model: nn.Module, forward: Any, dtype: torch.dtype) -> None:
-        optimizer = torch.optim.Adam([p for p in model.train().parameters() if p.requires_grad], 1e-4, fused=True)
+def peer_step(plain: PlainVit, forward: Any, images: Tensor, layout: BatchLayout) -> Job:
+    optimizer = torch.optim.Adam([p for p in plain.parameters() if p.requires_grad], LEARNING_RATE, fused=True)
 
-        def job() -> None:
-            optimizer.zero_grad()
-            with autocast(device, dtype):
-                logits, auxiliary = forward(images, layout) if layout else (forward(images), 0)
-                loss = F.cross_entropy(logits, targets) + auxiliary
-            loss.backward()
-            optimizer.step()
+    def step() -> None:
+        optimizer.zero_grad()
+        _backward(forward, images, layout)
+        optimizer.step()
 
-        for _ in range(3 if device.type == "cuda" else 1):
-            job()
-        sizes[label], jobs[label] = (saved_bytes(job, model), peak_bytes(job, device)), job
+    for _ in range(3 if images.is_cuda else 0):
+        step()
+    return step
 
-    model = ours(name, device)
-    plain = peer(name, model)
-    add_peer("fp32", plain, plain, torch.float32)
-    if arguments.dtype is not torch.float32:
-        add_peer("autocast", plain, plain, arguments.dtype)
-    if name in arguments.compile:
-        torch.compiler.reset()
-        mode = "reduce-overhead" if device.type == "cuda" else None  # which replays CUDA graphs
-        add_peer("compile", plain, torch.compile(plain, mode=mode, dynamic=False), arguments.dtype)
-    add_ours("ours", model)
-    if name != "s-cptl":
-        force_gradient(bare := peer(name, model, adapters=False))
-        add_peer("bare ViT", bare, bare, arguments.dtype)
 
-    times = race(jobs, device, arguments.rounds, burst=0.2)
-    for label in times:
-        yield timing_row(name, size, label, times) | {
-            "saved MiB": sizes[label][0] / 2**20,
-            "peak MiB": sizes[label][1] / 2**20,
-        }
+def compiled(plain: PlainVit, device: torch.device) -> Any:
+    torch.compiler.reset()
+    return torch.compile(plain, mode="reduce-overhead" if device.type == "cuda" else None, dynamic=False)
+
+
+def _backward(forward: Any, images: Tensor, layout: BatchLayout) -> Tensor:
+    logits, auxiliary = forward(images, layout.style)
+    (F.cross_entropy(logits, layout.labels) + auxiliary).backward()
+    return logits
+
+
+def _outcome(model: nn.Module, forward: Any, images: Tensor, layout: BatchLayout) -> Outcome:
+    model.zero_grad()
+    logits = _backward(forward, images, layout).detach().clone()
+    trainable = [parameter for _, parameter in sorted(model.named_parameters()) if parameter.requires_grad]
+    gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in trainable]
+    gradient = torch.cat([each.flatten() for each in gradients])
+    model.zero_grad()
+    return Outcome(logits, gradient)
+
+
+def _errors(outcomes: dict[Contestant, Outcome], expected: Outcome, part: str) -> dict[Contestant, float]:
+    exact = getattr(expected, part)
+    return {name: float((getattr(found, part) - exact).norm() / exact.norm()) for name, found in outcomes.items()}
+
+
+def _measure(case: Case, given: argparse.Namespace) -> Iterator[Row]:
+    device = given.device
+    stored_layout, batch = sample_batch(case, device)
+    images, layout = as_floats(batch, device), stored_layout.to(device)
+    exact = exact_peer(case.model, given).eval()
+    found: list[Outcome] = []
+    operations = count_operations(lambda: found.append(_outcome(exact, exact, images, layout)))
+
+    outcomes, jobs = {}, {}
+    for precision in [given.precision, "int8"] if given.int8 else [given.precision]:
+        model = ours(case.model, given, precision).eval()
+        outcomes[Contestant("ours", precision)] = _outcome(model, model, images, layout)
+        jobs[Contestant("ours", precision)] = our_step(model, stored_layout, batch)
+    for run in ["eager", "compile"] if given.compile else ["eager"]:
+        plain = rounded_peer(exact, given.precision).train()
+        forward = compiled(plain, device) if run == "compile" else plain
+        plain.set_noise(False)
+        outcomes[Contestant(run, given.precision)] = _outcome(plain, forward, images, layout)
+        plain.set_noise(True)
+        jobs[Contestant(run, given.precision)] = peer_step(plain, forward, images, layout)
+    of_logits, of_gradient = _errors(outcomes, found[0], "logits"), _errors(outcomes, found[0], "gradient")
+    require_agreement(case, of_logits)
+    require_agreement(case, of_gradient)
+
+    times = race(jobs, device, given.rounds, burst=0.2)
+    for contestant, row in timing_rows(case, times, operations, peaks(device)).items():
+        row |= {"logit error %": 100 * of_logits[contestant], "gradient error %": 100 * of_gradient[contestant]}
+        yield row
 
 
 if __name__ == "__main__":
-    given = parse(__doc__, cpu_batches=[1, 12], gpu_batches=[1, 48])
-    publish(
-        "train_step",
-        [row for case in itertools.product(given.models, given.batches) for row in _measure(*case, given)],
-        given,
-    )
+    arguments = start(__doc__, "tiny:12 base:12 s-cptl:12", "base:48")
+    publish("train_step", [row for case in arguments.cases for row in _measure(case, arguments)], arguments)
