@@ -27,7 +27,8 @@ class Backend:
 
 ON_GPU = [pytest.mark.gpu]
 TRITON, CUDA = pytest.param("triton", marks=ON_GPU), pytest.param("cuda", marks=ON_GPU)
-CPP = [f"cpp-{name}" for name in importlib.import_module("fas._cpu").instruction_sets]
+# VNNI changes only the 8-bit products, whose tests take every set.
+CPP = [f"cpp-{name}" for name in importlib.import_module("fas._cpu").instruction_sets if "vnni" not in name]
 
 
 @pytest.fixture

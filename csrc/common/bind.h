@@ -59,9 +59,10 @@ template <class T> void read_field(T& field, py::handle value, const char* name)
   F(grad_branch) F(grad_prefix) F(grad_patches) F(grad_parameters)
 #define FAS_ATTENTION(F) F(qkv) F(out) F(grad_out) F(grad_qkv) F(batch) F(tokens) F(heads) F(size) F(scale) F(dtype)
 #define FAS_QUANTIZE(F) F(values) F(codes) F(ranges) F(rows) F(columns) F(dtype)
+#define FAS_QUANTIZE_WEIGHT(F) F(weight) F(codes) F(scales) F(sums) F(outputs) F(inputs) F(in_pairs) F(dtype)
 #define FAS_LINEAR(F) \
   F(x) F(weight) F(transposed) F(codes) F(code_scales) F(code_sums) F(product) F(ranges) F(bias) F(y) F(slopes) \
-  F(rows) F(inputs) F(outputs) F(epilogue) F(dtype)
+  F(in_pairs) F(rows) F(inputs) F(outputs) F(epilogue) F(dtype)
 // clang-format on
 
 FAS_FIELDS(Histogram, FAS_HISTOGRAM)
@@ -69,6 +70,7 @@ FAS_FIELDS(Style, FAS_STYLE)
 FAS_FIELDS(Junction, FAS_JUNCTION)
 FAS_FIELDS(Attention, FAS_ATTENTION)
 FAS_FIELDS(Quantize, FAS_QUANTIZE)
+FAS_FIELDS(QuantizeWeight, FAS_QUANTIZE_WEIGHT)
 FAS_FIELDS(Linear, FAS_LINEAR)
 
 // Defines `name(context, fields)`. The context is the thread count or the CUDA stream, and the fields a dict.

@@ -32,7 +32,11 @@ struct Attention {
   DType dtype;
 };
 
-// Row i of `values` is about ranges[i].offset + ranges[i].scale * codes[i], with codes from 0 to 255.
+// A row of codes is padded to a multiple of this.
+constexpr i64 CODE_GROUP = 64;
+
+// Once it is rotated, row i of `values` is about ranges[i].offset + ranges[i].scale * codes[i], with codes from 0
+// to 255. The scale is NaN if any value is not finite.
 struct Range {
   float scale, offset;
 };
@@ -45,6 +49,18 @@ struct Quantize {
   DType dtype;
 };
 
+struct QuantizeWeight {
+  const void* weight;    // [outputs, inputs]
+  std::uint32_t* codes;  // from -127 to 127, in panels of [outputs / 64, inputs / 4, 64] words
+  float *scales, *sums;  // of each output's codes, and of the weights that they stand for
+  i64 outputs, inputs;
+  i64 in_pairs;  // then neighbours add up to at most 128, as a product without VNNI needs
+  DType dtype;
+};
+
+// Those of csrc/cpu/multiply.h. The values are those of Instruction in bench/peak.py.
+enum class Instruction : i64 { fp32, bf16, four_codes, code_pairs };
+
 // The values are those of Epilogue in fas/ops/linear.py.
 enum class Epilogue : i64 { none, gelu, quick_gelu, times_slopes };
 
@@ -53,9 +69,10 @@ struct Linear {
   const void* x;
   const void* weight;  // [outputs, inputs], or the other way round if it is `transposed`
   i64 transposed;
-  // In 8 bits, in place of the weight: panels of [outputs / 64, inputs / 4, 64] words, and each output's scale and sum.
+  // In 8 bits, in place of the weight: what `quantize_weight` made of it.
   const std::uint32_t* codes;
   const float *code_scales, *code_sums;
+  i64 in_pairs;
   const void* product;  // in fp32, with its rows' `ranges`, if it was of codes
   const Range* ranges;
   const void* bias;

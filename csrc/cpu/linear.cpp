@@ -1,7 +1,7 @@
 // A frozen layer's product, with each tile taken through its epilogue while it is in cache.
 //
 // A task is a block of rows times one panel of the weights, which stays in the second-level cache while
-// the next is fetched. Every build from AVX2 on has it for fp32, and AVX512-BF16 for bf16 and 8 bits too.
+// the next is fetched. Every build from AVX2 on has it for fp32 and 8 bits, and AVX512-BF16 for bf16 too.
 #include "epilogue.h"
 #include "matmul.h"
 #include "panels.h"
@@ -14,7 +14,7 @@ void quantize(const Quantize&, i64 threads);
 
 namespace {
 
-constexpr int STRIP = PANEL_VECTORS * LANES<float>, TILE_ROWS = 6;
+constexpr int STRIP = PANEL_VECTORS * LANES<float>;
 constexpr i64 BLOCK_ROWS = 240, BF16_BLOCK_ROWS = 600;  // more rows share the cost of packing a panel
 constexpr i64 LINE = 64, TASKS_A_THREAD = 3;
 constexpr i64 FP32_DEPTH = 256;  // a whole fp32 panel would outgrow the cache, and its long sums would round more
@@ -23,7 +23,7 @@ enum class Source { rows, columns, codes };  // of the weights
 
 // Where the weights of a panel lie, from word `start` on. S is y's type.
 template <class S, Source From> struct Weights {
-  static constexpr bool FP32 = std::is_same_v<S, float>;
+  static constexpr bool FP32 = std::is_same_v<S, float> && From != Source::codes;
   static constexpr i64 PER_WORD = From == Source::codes ? 4 : sizeof(u32) / sizeof(S);
   const Linear& l;
   const i64 words = l.inputs / PER_WORD;
@@ -59,8 +59,10 @@ template <class S> FAS_INLINE void fetch(const void* matrix, i64 stride, Region 
 }
 
 // S is y's type, and x's unless that holds codes.
-template <class S, Source From> void run(const Linear& l, i64 threads) {
-  constexpr bool FP32 = std::is_same_v<S, float>, INT8 = From == Source::codes;
+template <class S, Source From, class Multiply = OfFloats> void run(const Linear& l, i64 threads) {
+  constexpr bool INT8 = From == Source::codes, FP32 = Weights<S, From>::FP32;
+  // Adding in pairs takes two registers more.
+  constexpr int TILE_ROWS = std::is_same_v<Multiply, OfCodePairs> && REGISTERS == 16 ? 5 : 6;
   using Word = std::conditional_t<FP32, float, u32>;
   using Sum = std::conditional_t<INT8, std::int32_t, float>;
   const Weights<S, From> weights{l};
@@ -94,8 +96,8 @@ template <class S, Source From> void run(const Linear& l, i64 threads) {
             fetched += pace;
             return panel + k * PANEL + j;
           };
-          product_tile<rows(), PANEL_VECTORS, Sum>(depth, Strided<Word>{x + top * words + start, words, 1}, strip_row,
-                                                   tile + j, PANEL, FP32 && start);
+          product_tile<rows(), PANEL_VECTORS, Sum, Multiply>(depth, Strided<Word>{x + top * words + start, words, 1},
+                                                             strip_row, tile + j, PANEL, FP32 && start);
         }
         if (ends) finish_region<S, INT8>(l, region, tile, PANEL);
       });
@@ -107,19 +109,28 @@ template <class S> void run_floats(const Linear& l, i64 threads) {
   l.transposed ? run<S, Source::columns>(l, threads) : run<S, Source::rows>(l, threads);
 }
 
+void run_codes(const Linear& l, i64 threads) {
+  Linear coded = l;
+  coded.inputs = round_up(l.inputs, CODE_GROUP);
+  const Buffer<std::uint8_t> codes(l.rows * coded.inputs);
+  const Buffer<Range> ranges(l.rows);
+  quantize({l.x, codes.data(), ranges.data(), l.rows, l.inputs, l.dtype}, threads);
+  coded.x = codes.data();
+  coded.ranges = ranges.data();
+  with_storage<float>(l.dtype, [&](auto* type) {
+    using S = std::remove_pointer_t<decltype(type)>;
+    l.in_pairs ? run<S, Source::codes, OfCodePairs>(coded, threads)
+               : run<S, Source::codes, OfFourCodes>(coded, threads);
+  });
+}
+
 }  // namespace
 
 void linear(const Linear& l, i64 threads) {
+  if (l.codes) return run_codes(l, threads);
   if (l.dtype == DType::f32) return run_floats<float>(l, threads);
 #if defined(__AVX512BF16__)
-  if (!l.codes) return run_floats<BFloat16>(l, threads);
-  const Buffer<std::uint8_t> codes(l.rows * l.inputs);
-  const Buffer<Range> ranges(l.rows);
-  quantize({l.x, codes.data(), ranges.data(), l.rows, l.inputs, l.dtype}, threads);
-  Linear coded = l;
-  coded.x = codes.data();
-  coded.ranges = ranges.data();
-  run<BFloat16, Source::codes>(coded, threads);
+  run_floats<BFloat16>(l, threads);
 #endif
 }
 

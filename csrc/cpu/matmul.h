@@ -1,7 +1,7 @@
 // Small matrix products on operands that are already in cache, with the sums held in registers.
 #pragma once
 
-#include "storage.h"
+#include "multiply.h"
 
 namespace fas::FAS_ISA {
 
@@ -13,31 +13,13 @@ template <int N, class Body> FAS_INLINE void in_pieces(i64 start, i64 total, Bod
   if constexpr (N > 1) in_pieces<(N > 4 ? 4 : N > 2 ? 2 : 1)>(start, total, body);
 }
 
-template <class V> FAS_INLINE V multiply_add(V sum, V a, V b) { return sum + a * b; }
-
-#if defined(__AVX512BF16__)
-// Each word holds two bf16 values that are neighbours along the summed axis.
-FAS_INLINE Floats multiply_add(Floats sum, Words a, Words b) {
-  return _mm512_dpbf16_ps(sum, bits_as<__m512bh>(a), bits_as<__m512bh>(b));
-}
-
-using Integers = Vec<std::int32_t>;
-
-// Four unsigned codes in each word of a, and four signed ones in b. The intrinsic would make gcc copy
-// every sum to another register and back.
-FAS_INLINE Integers multiply_add(Integers sum, Words a, Words b) {
-  asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
-  return sum;
-}
-#endif
-
 template <class W> struct Strided {
   const W* data;
   i64 row, step;  // element (i, k) is data[i * row + k * step]
 };
 
 // c[i, j] (+)= sum_k a(i, k) * b_row(k)[j] for a tile of Rows rows and Vectors vectors, summed in Sum.
-template <int Rows, int Vectors, class Sum, class W, class T, class BRow>
+template <int Rows, int Vectors, class Sum, class Multiply = OfFloats, class W, class T, class BRow>
 FAS_INLINE void product_tile(i64 depth, Strided<W> a, BRow b_row, T* c, i64 c_stride, bool add) {
   Vec<Sum> sums[Rows][Vectors] = {};
   for (i64 k = 0; k < depth; ++k, a.data += a.step) {
@@ -49,7 +31,7 @@ FAS_INLINE void product_tile(i64 depth, Strided<W> a, BRow b_row, T* c, i64 c_st
     for (int i = 0; i < Rows; ++i) {
       const Vec<W> factor = splat(read<W>(a.data + i * a.row));
       FAS_UNROLL
-      for (int j = 0; j < Vectors; ++j) sums[i][j] = multiply_add(sums[i][j], factor, b[j]);
+      for (int j = 0; j < Vectors; ++j) sums[i][j] = Multiply::add(sums[i][j], factor, b[j]);
     }
   }
   FAS_UNROLL

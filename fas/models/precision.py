@@ -6,14 +6,10 @@ import torch
 
 from fas.errors import FasError, require_choice
 from fas.ops import private
+from fas.ops.linear import NO_INT8, has_int8
 from fas.settings.model import Precision
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-
-
-def has_int8() -> bool:
-    """Without VNNI, oneDNN's 8-bit products saturate."""
-    return private.has_vnni() and torch.backends.mkldnn.is_available()
 
 
 def compute_dtype(precision: str, device: torch.device) -> torch.dtype:
@@ -22,7 +18,7 @@ def compute_dtype(precision: str, device: torch.device) -> torch.dtype:
     if precision in DTYPES:
         return DTYPES[precision]
     if precision == "int8" and not (device.type == "cpu" and has_int8()):
-        raise FasError("precision 'int8' needs an x86 processor with AVX-512 VNNI")
+        raise FasError(NO_INT8)
     if device.type == "cuda":
         capability = torch.cuda.get_device_capability(device)
         if capability >= (8, 0):

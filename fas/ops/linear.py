@@ -4,18 +4,23 @@ Our own kernel does all of it in one pass, and reads the weight where it lies. W
 for the type, or the processor has AMX, torch takes the product and a pass of ours is the epilogue.
 """
 
+import math
 from enum import IntEnum
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fas.errors import FasError
 from fas.ops import native, private
 from fas.ops.checks import without_autocast
 from fas.ops.derived import derived
 
 PANEL = 64  # outputs, as in csrc/cpu/panels.h
+CODE_GROUP = 64  # inputs, as in csrc/common/block.h
+NO_INT8 = "precision 'int8' needs an x86 processor with AVX2"
 
 
 class Epilogue(IntEnum):
@@ -28,11 +33,19 @@ class Epilogue(IntEnum):
 
 
 class Codes(NamedTuple):
-    """A weight in 8 bits."""
+    """A rotated weight in 8 bits; csrc/cpu/hadamard.h says why it is rotated."""
 
     codes: Tensor
     scales: Tensor  # of each output's codes
     sums: Tensor  # of each output's weights, for the tokens' offsets
+
+
+def has_int8() -> bool:
+    """Whether this processor has the 8-bit products: any x86 from AVX2 on."""
+    try:
+        return hasattr(native.cpu_module(), "linear")
+    except ImportError:
+        return False
 
 
 def forward(
@@ -41,15 +54,15 @@ def forward(
     """epilogue(x weight^T + bias), in the type of `x`."""
     if bias is not None:
         bias = (bias if bias.dtype is x.dtype else bias.to(x.dtype)).contiguous()
-    if int8:
-        return _in_8_bits(x.contiguous(), weight, bias, epilogue, slopes)
-    return _in_floats(x.contiguous(), weight, False, bias, epilogue, slopes)
+    product = _in_8_bits if int8 else _in_floats
+    return product(x.contiguous(), weight, False, bias, epilogue, slopes)
 
 
 def backward(grad: Tensor, weight: Tensor, slopes: Tensor | None, int8: bool) -> Tensor:
     """(grad weight) * slopes."""
     epilogue = Epilogue.NONE if slopes is None else Epilogue.TIMES_SLOPES
-    return _in_floats(grad.contiguous(), weight, True, None, epilogue, slopes)
+    product = _in_8_bits if int8 else _in_floats
+    return product(grad.contiguous(), weight, True, None, epilogue, slopes)
 
 
 def _in_floats(
@@ -58,7 +71,7 @@ def _in_floats(
     if not _has_own_product(x):
         y = _torch_product(x, weight, transposed, bias)
         if epilogue is not Epilogue.NONE:
-            _launch("linear_epilogue", x, y, product=y, transposed=False, epilogue=epilogue, slopes=slopes)
+            _launch("linear_epilogue", x, y, product=y, epilogue=epilogue, slopes=slopes)
         return y
     weight = _in_type(weight, x.dtype).contiguous()
     y = _new_output(x, weight.shape[1 if transposed else 0])
@@ -66,22 +79,23 @@ def _in_floats(
     return y
 
 
-def _in_8_bits(x: Tensor, weight: Tensor, bias: Tensor | None, epilogue: Epilogue, slopes: Tensor | None) -> Tensor:
+def _in_8_bits(
+    x: Tensor, weight: Tensor, transposed: bool, bias: Tensor | None, epilogue: Epilogue, slopes: Tensor | None
+) -> Tensor:
     """Each token has a scale and an offset of its own, so no image affects another's score."""
-    y = _new_output(x, weight.shape[0])
-    fields: dict[str, Any] = {"transposed": False, "bias": bias, "epilogue": epilogue, "slopes": slopes}
-    if x.dtype is torch.bfloat16 and _has_own_product(x):
-        codes, scales, sums = derived(weight, _codes_in_panels)
+    if not has_int8():
+        raise FasError(NO_INT8)
+    kernels = native.cpu_module()
+    y = _new_output(x, weight.shape[1 if transposed else 0])
+    fields: dict[str, Any] = {"bias": bias, "epilogue": epilogue, "slopes": slopes, "in_pairs": not kernels.has_vnni}
+    if kernels.linear_takes_bf16 and private.has_amx() and private.onednn_runs(torch.float32):
+        codes, scales, sums = derived(weight, _codes_for_onednn, transposed, kernels)
+        tokens, ranges = _quantize_tokens(x)
+        product = private.onednn_product_of_codes(tokens, codes)
+        _launch("linear_epilogue", x, y, product=product, ranges=ranges, code_scales=scales, code_sums=sums, **fields)
+    else:
+        codes, scales, sums = derived(weight, _quantize, transposed, kernels)
         _launch("linear", x, y, codes=codes, code_scales=scales, code_sums=sums, **fields)
-        return y
-    codes, scales, sums = derived(weight, _codes_for_onednn)
-    rows, inputs = x.view(-1, x.shape[-1]).shape
-    tokens = x.new_empty((rows, inputs), dtype=torch.uint8)
-    ranges = x.new_empty((rows, 2), dtype=torch.float32)
-    sizes = {"rows": rows, "columns": inputs, "dtype": x.dtype}
-    native.cpu("quantize", {"values": x, "codes": tokens, "ranges": ranges, **sizes})
-    product = private.onednn_product_of_codes(tokens, codes)
-    _launch("linear_epilogue", x, y, product=product, ranges=ranges, code_scales=scales, code_sums=sums, **fields)
     return y
 
 
@@ -91,6 +105,7 @@ def _new_output(x: Tensor, outputs: int) -> Tensor:
 
 def _launch(kernel: str, x: Tensor, y: Tensor, **fields: Any) -> None:
     inputs = x.shape[-1]
+    fields = {"transposed": False, "in_pairs": False} | fields
     fields.update(x=x, y=y, rows=x.numel() // inputs, inputs=inputs, outputs=y.shape[-1], dtype=x.dtype)
     native.cpu(kernel, fields)
 
@@ -121,19 +136,37 @@ def _for_onednn(weight: Tensor, dtype: torch.dtype) -> Tensor:
     return private.onednn_pack(weight.to(dtype))
 
 
-def _quantize(weight: Tensor) -> Codes:
-    scales = weight.abs().amax(1).float().clamp_min(1e-30) / 127
-    codes = (weight / scales[:, None]).round_().float()
-    return Codes(codes.to(torch.int8).contiguous(), scales, codes.sum(1) * scales)
+def _padded(inputs: int) -> int:
+    return inputs + -inputs % CODE_GROUP
 
 
-def _codes_in_panels(weight: Tensor) -> Codes:
-    codes, scales, sums = _quantize(weight)
-    whole_panels = F.pad(codes, (0, 0, 0, -len(codes) % PANEL))
-    words = whole_panels.view(torch.int32).unflatten(0, (-1, PANEL))
-    return Codes(words.mT.contiguous(), scales, sums)
+def _quantize_tokens(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Their codes, and each token's scale and offset."""
+    rows, inputs = x.view(-1, x.shape[-1]).shape
+    codes = x.new_empty((rows, _padded(inputs)), dtype=torch.uint8)
+    ranges = x.new_empty((rows, 2), dtype=torch.float32)
+    sizes = {"rows": rows, "columns": inputs, "dtype": x.dtype}
+    native.cpu("quantize", {"values": x, "codes": codes, "ranges": ranges, **sizes})
+    return codes, ranges
 
 
-def _codes_for_onednn(weight: Tensor) -> Codes:
-    codes, scales, sums = _quantize(weight)
-    return Codes(private.onednn_pack_codes(codes), scales, sums)
+def _quantize(weight: Tensor, transposed: bool, kernels: ModuleType) -> Codes:
+    """The codes suit only the instruction set of `kernels`, which is the one in use."""
+    weight = (weight.T if transposed else weight).contiguous()
+    if weight.dtype not in (torch.bfloat16, torch.float16):
+        weight = weight.float()
+    outputs, inputs = weight.shape
+    made = Codes(
+        codes=weight.new_empty((math.ceil(outputs / PANEL), _padded(inputs) // 4, PANEL), dtype=torch.int32),
+        scales=weight.new_empty(outputs, dtype=torch.float32),
+        sums=weight.new_empty(outputs, dtype=torch.float32),
+    )
+    sizes = {"outputs": outputs, "inputs": inputs, "in_pairs": not kernels.has_vnni, "dtype": weight.dtype}
+    native.cpu("quantize_weight", {"weight": weight, **made._asdict(), **sizes})
+    return made
+
+
+def _codes_for_onednn(weight: Tensor, transposed: bool, kernels: ModuleType) -> Codes:
+    panels, scales, sums = _quantize(weight, transposed, kernels)
+    rows = panels.mT.contiguous().flatten(0, 1)[: len(scales)]
+    return Codes(private.onednn_pack_codes(rows.view(torch.int8)), scales, sums)

@@ -1,5 +1,6 @@
 """The frozen layers' products on a CPU."""
 
+import importlib
 import random
 from functools import partial
 
@@ -7,14 +8,13 @@ import pytest
 import torch
 
 from fas.errors import FasError
-from fas.models.precision import has_int8
 from fas.ops import native
 from fas.ops.frozen import Layer, frozen_layers
 from tests.conftest import CPP, Backend
 from tests.ops.cases import call_layers
 from tests.ops.support import DTYPES, assert_accurate, assert_identical, evaluate
 
-needs_int8 = pytest.mark.skipif(not has_int8(), reason="needs VNNI")
+WITH_INT8 = [f"cpp-{name}" for name in importlib.import_module("fas._cpu").instruction_sets if name != "baseline"]
 
 
 def check(function, backend, inputs):
@@ -87,16 +87,96 @@ def test_a_kernel_refuses_a_misnamed_argument(change, message):
         native.cpu("quantize", {name: value for name, value in fields.items() if value is not None})
 
 
-@needs_int8
-@pytest.mark.parametrize("name", CPP)
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize(("width", "hidden", "quick"), [(45, 67, False), (44, 132, False), (44, 132, True)])
-def test_int8_is_close_and_keeps_rows_apart(use_backend, name, dtype, width, hidden, quick):
-    function = partial(call_layers, kernels=use_backend(name).name, hidden=hidden, quick=quick)
-    x = (torch.randn(30, width) * torch.logspace(-2, 0, 30)[:, None]).to(dtype)
-    (y, _), (exact, _) = evaluate(partial(function, int8=True), [x]), evaluate(function, [x.double()])
-    assert 1e-4 < ((y - exact).norm(dim=1) / exact.norm(dim=1)).max() < 0.03
-    x[5, 7] = float("nan")
-    poisoned = function(x, int8=True)
+def row_errors(found, exact):
+    return (found - exact).norm(dim=1) / exact.norm(dim=1)
+
+
+def int8_errors(x, first, second=None, quick=False):
+    """The worst relative error of a row, in the output and in the gradient."""
+    function = partial(frozen_layers, first=first, second=second, quick=quick, kernels="cpp")
+    found, exact = evaluate(partial(function, int8=True), [x]), evaluate(function, [x.double()])
+    return [row_errors(*pair).max() for pair in zip(found, exact, strict=True)]
+
+
+def random_layer(outputs, inputs, dtype=torch.float32):
+    return Layer((torch.randn(outputs, inputs) / inputs**0.5).to(dtype), None)
+
+
+@pytest.mark.parametrize("name", WITH_INT8)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(("width", "hidden", "quick"), [(45, 67, False), (192, 512, False), (250, 384, True)])
+def test_int8_is_close_in_both_passes(use_backend, name, dtype, width, hidden, quick):
+    use_backend(name)
+    x = (torch.randn(31, width) * torch.logspace(-2, 0, 31)[:, None]).to(dtype)
+    for error in int8_errors(x, random_layer(hidden, width, dtype), random_layer(width, hidden, dtype), quick):
+        assert 4e-3 < error < 0.03
+
+
+@pytest.mark.parametrize("name", WITH_INT8)
+@pytest.mark.parametrize("poison", [float("nan"), float("inf"), -float("inf")])
+def test_int8_keeps_rows_apart(use_backend, name, poison):
+    function = partial(call_layers, kernels=use_backend(name).name, hidden=132, int8=True)
+    x = torch.randn(30, 300)
+    y = function(x)
+    x[5, 7] = poison
+    poisoned = function(x)
     assert poisoned[5].isnan().all()
     assert torch.equal(poisoned[6:], y[6:])
+
+
+@pytest.mark.parametrize("name", WITH_INT8)
+def test_int8_bears_an_outlying_channel_and_a_shared_mean(use_backend, name):
+    use_backend(name)
+    x, layer = torch.randn(20, 256), random_layer(256, 256)
+    assert int8_errors(x + 3, layer)[0] < 0.02
+    x[:, 9], layer.weight[:, 9] = 60, 0  # unrotated, the other channels would err by 7%
+    assert int8_errors(x, layer)[0] < 0.05
+
+
+@pytest.mark.parametrize("name", WITH_INT8)
+def test_int8_never_saturates(use_backend, name):
+    """A token that equals an output's weights has its largest codes just where they have theirs."""
+    use_backend(name)
+    impulses = torch.eye(256)  # each rotates into values of one size
+    found = frozen_layers(impulses, Layer(impulses.clone(), None), int8=True)
+    torch.testing.assert_close(found, impulses, rtol=0, atol=0.01)
+
+
+@pytest.mark.parametrize("name", WITH_INT8)
+def test_int8_of_any_shape_and_on_any_number_of_threads(use_backend, monkeypatch, name):
+    choose = random.Random(0)
+    use_backend(name)
+    for _ in range(10):
+        x = torch.randn(choose.randint(1, 600), choose.randint(40, 600))
+        weight = random_layer(choose.randint(40, 300), x.shape[1]).weight
+        assert max(int8_errors(x, Layer(weight, None))) < 0.03
+        expected = evaluate(partial(frozen_layers, first=Layer(weight, None), int8=True), [x])
+        with monkeypatch.context() as patch:
+            patch.setattr(torch, "get_num_threads", partial(int, choose.randint(1, 64)))
+            found = evaluate(partial(frozen_layers, first=Layer(weight.clone(), None), int8=True), [x])
+        assert_identical(found, expected)
+
+
+@pytest.mark.skipif("cpp-avx512_bf16" not in CPP, reason="as every processor with AMX has")
+def test_int8_is_the_same_through_onednn(use_backend, monkeypatch):
+    use_backend("cpp-avx512_bf16")
+    function, inputs = partial(call_layers, kernels="cpp", hidden=132, int8=True), [torch.randn(30, 45).bfloat16()]
+    monkeypatch.setattr("fas.ops.private.has_amx", lambda: False)
+    expected = evaluate(function, inputs)
+    monkeypatch.setattr("fas.ops.private.has_amx", lambda: True)
+    assert_identical(evaluate(function, inputs), expected)
+
+
+@pytest.mark.parametrize("name", WITH_INT8[:1])
+def test_int8_sees_a_changed_weight_in_both_passes(use_backend, name):
+    use_backend(name)
+    x, layer = torch.randn(4, 80), random_layer(70, 80)
+    function = partial(frozen_layers, first=layer, int8=True)
+    before = evaluate(function, [x])
+    layer.weight.data.mul_(2)
+    assert_identical(evaluate(function, [x]), [2 * each for each in before])
+
+
+def test_int8_is_refused_without_its_instructions(use_backend):
+    with pytest.raises(FasError, match="AVX2"):
+        call_layers(torch.randn(4, 8), kernels=use_backend("cpp-baseline").name, int8=True)

@@ -8,7 +8,6 @@ import torch
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from fas.models.precision import has_int8
 from fas.ops import private
 
 ROOT = Path(__file__).parents[2]
@@ -80,7 +79,7 @@ def test_onednns_product(dtype):
     assert torch.equal(private.onednn_linear(x, private.onednn_pack(weight), bias), x @ weight.T + bias)
 
 
-@pytest.mark.skipif(not has_int8(), reason="needs VNNI")
+@pytest.mark.skipif(not private.has_vnni(), reason="needs VNNI")
 def test_onednns_product_of_codes():
     x, weight = torch.randint(256, (2, 8), dtype=torch.uint8), torch.randint(-127, 128, (5, 8), dtype=torch.int8)
     found = private.onednn_product_of_codes(x, private.onednn_pack_codes(weight))
