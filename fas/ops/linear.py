@@ -43,7 +43,7 @@ class Codes(NamedTuple):
 def has_int8() -> bool:
     """Whether this processor has the 8-bit products: any x86 from AVX2 on."""
     try:
-        return hasattr(native.cpu_module(), "linear")
+        return hasattr(native.cpu_module(), "linear") or _onednn_takes_codes()
     except ImportError:
         return False
 
@@ -87,16 +87,27 @@ def _in_8_bits(
         raise FasError(NO_INT8)
     kernels = native.cpu_module()
     y = _new_output(x, weight.shape[1 if transposed else 0])
-    fields: dict[str, Any] = {"bias": bias, "epilogue": epilogue, "slopes": slopes, "in_pairs": not kernels.has_vnni}
-    if kernels.linear_takes_bf16 and private.has_amx() and private.onednn_runs(torch.float32):
+    fields: dict[str, Any] = {"bias": bias, "epilogue": epilogue, "slopes": slopes}
+    if _prefers_onednn(kernels):
         codes, scales, sums = derived(weight, _codes_for_onednn, transposed, kernels)
         tokens, ranges = _quantize_tokens(x)
         product = private.onednn_product_of_codes(tokens, codes)
         _launch("linear_epilogue", x, y, product=product, ranges=ranges, code_scales=scales, code_sums=sums, **fields)
     else:
-        codes, scales, sums = derived(weight, _quantize, transposed, kernels)
-        _launch("linear", x, y, codes=codes, code_scales=scales, code_sums=sums, **fields)
+        in_pairs = not kernels.has_vnni
+        codes, scales, sums = derived(weight, _quantize, transposed, kernels, in_pairs)
+        _launch("linear", x, y, codes=codes, code_scales=scales, code_sums=sums, in_pairs=in_pairs, **fields)
     return y
+
+
+def _onednn_takes_codes() -> bool:
+    """Without VNNI, its 8-bit products saturate."""
+    return private.has_vnni() and private.onednn_runs(torch.float32)
+
+
+def _prefers_onednn(kernels: ModuleType) -> bool:
+    """For codes: where the processor has AMX, or FAS_CPU_ISA has taken our own product away."""
+    return not hasattr(kernels, "linear") or (kernels.linear_takes_bf16 and private.has_amx() and _onednn_takes_codes())
 
 
 def _new_output(x: Tensor, outputs: int) -> Tensor:
@@ -150,7 +161,7 @@ def _quantize_tokens(x: Tensor) -> tuple[Tensor, Tensor]:
     return codes, ranges
 
 
-def _quantize(weight: Tensor, transposed: bool, kernels: ModuleType) -> Codes:
+def _quantize(weight: Tensor, transposed: bool, kernels: ModuleType, in_pairs: bool) -> Codes:
     """The codes suit only the instruction set of `kernels`, which is the one in use."""
     weight = (weight.T if transposed else weight).contiguous()
     if weight.dtype not in (torch.bfloat16, torch.float16):
@@ -161,12 +172,12 @@ def _quantize(weight: Tensor, transposed: bool, kernels: ModuleType) -> Codes:
         scales=weight.new_empty(outputs, dtype=torch.float32),
         sums=weight.new_empty(outputs, dtype=torch.float32),
     )
-    sizes = {"outputs": outputs, "inputs": inputs, "in_pairs": not kernels.has_vnni, "dtype": weight.dtype}
+    sizes = {"outputs": outputs, "inputs": inputs, "in_pairs": in_pairs, "dtype": weight.dtype}
     native.cpu("quantize_weight", {"weight": weight, **made._asdict(), **sizes})
     return made
 
 
 def _codes_for_onednn(weight: Tensor, transposed: bool, kernels: ModuleType) -> Codes:
-    panels, scales, sums = _quantize(weight, transposed, kernels)
+    panels, scales, sums = _quantize(weight, transposed, kernels, in_pairs=False)
     rows = panels.mT.contiguous().flatten(0, 1)[: len(scales)]
     return Codes(private.onednn_pack_codes(rows.view(torch.int8)), scales, sums)

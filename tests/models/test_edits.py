@@ -116,7 +116,7 @@ def test_shared_text_features_are_computed_once(coop, monkeypatch):
 def test_codes_are_computed_once(monkeypatch):
     model = fas.create_model(**TINY, precision="int8").eval()
     model(IMAGES)
-    monkeypatch.setattr("fas.ops.linear._quantize", lambda _: pytest.fail("computed again"))
+    monkeypatch.setattr("fas.ops.linear.Codes", lambda *_, **__: pytest.fail("computed again"))
     model(IMAGES)
 
 

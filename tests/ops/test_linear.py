@@ -177,6 +177,7 @@ def test_int8_sees_a_changed_weight_in_both_passes(use_backend, name):
     assert_identical(evaluate(function, [x]), [2 * each for each in before])
 
 
-def test_int8_is_refused_without_its_instructions(use_backend):
+def test_int8_is_refused_without_its_instructions(use_backend, monkeypatch):
+    monkeypatch.setattr("fas.ops.private.has_vnni", lambda: False)
     with pytest.raises(FasError, match="AVX2"):
         call_layers(torch.randn(4, 8), kernels=use_backend("cpp-baseline").name, int8=True)
