@@ -4,8 +4,10 @@
 
 #include <pybind11/pybind11.h>
 
+#include <functional>
 #include <string>
 #include <type_traits>
+#include <vector>
 
 #include "block.h"
 #include "histogram.h"
@@ -73,13 +75,27 @@ FAS_FIELDS(Quantize, FAS_QUANTIZE)
 FAS_FIELDS(QuantizeWeight, FAS_QUANTIZE_WEIGHT)
 FAS_FIELDS(Linear, FAS_LINEAR)
 
+template <class Args> Args read_struct(const py::dict& given) {
+  Args fields{};
+  if (read_fields(fields, given) != given.size()) throw py::type_error("the kernel was given an unknown argument");
+  return fields;
+}
+
+// Kernels with their arguments, to be run in order. Each takes the context.
+struct Launches {
+  std::vector<std::function<void(i64)>> kernels;
+};
+
 // Defines `name(context, fields)`. The context is the thread count or the CUDA stream, and the fields a dict.
+// Given Launches for a context, it runs nothing and appends itself.
 template <class Args> void define(py::module_& module, const char* name, void (*run)(const Args&, i64)) {
   module.def(name, [run](i64 context, const py::dict& given) {
-    Args fields{};
-    if (read_fields(fields, given) != given.size()) throw py::type_error("the kernel was given an unknown argument");
+    const Args fields = read_struct<Args>(given);
     py::gil_scoped_release unlocked;
     run(fields, context);
+  });
+  module.def(name, [run](Launches& launches, const py::dict& given) {
+    launches.kernels.push_back([run, fields = read_struct<Args>(given)](i64 context) { run(fields, context); });
   });
 }
 

@@ -1,5 +1,6 @@
 // fas._cpu: one submodule of kernels for each instruction set that this processor runs.
 #include "../common/bind.h"
+#include "replay.h"
 
 #define FAS_KERNELS(X, isa)               \
   X(isa, histogram_forward, Histogram)    \
@@ -75,5 +76,6 @@ PYBIND11_MODULE(_cpu, module) {
   if (avx512_vnni && __builtin_cpu_supports("avx512bf16"))
     offer_with_linear("avx512_bf16", fas::avx512_bf16::define_all, fas::avx512_bf16::linear, true, true);
 #endif
+  fas::define_replay(module);
   module.attr("instruction_sets") = offered;  // best first
 }

@@ -3,6 +3,7 @@
 import functools
 import importlib
 import os
+import threading
 from types import ModuleType
 from typing import Any
 
@@ -19,10 +20,22 @@ def sum_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype is torch.float64 else torch.float32
 
 
+class _Listening(threading.local):
+    recorder: Any = None  # which is told of this thread's launches
+
+
+listening = _Listening()
+
+
+@functools.cache
+def cpu_extension() -> ModuleType:
+    return importlib.import_module("fas._cpu")
+
+
 @functools.cache
 def cpu_module() -> ModuleType:
     """The kernels for the best instruction set of this processor, or for the one in FAS_CPU_ISA."""
-    module = importlib.import_module("fas._cpu")
+    module = cpu_extension()
     name = os.environ.get("FAS_CPU_ISA") or module.instruction_sets[0]
     require_choice("FAS_CPU_ISA for this processor", name, module.instruction_sets)
     return getattr(module, name)
@@ -30,7 +43,10 @@ def cpu_module() -> ModuleType:
 
 def cpu(kernel: str, fields: dict[str, Any]) -> None:
     fields["dtype"] = DTYPE_CODES[fields["dtype"]]
-    getattr(cpu_module(), kernel)(torch.get_num_threads(), fields)
+    launch = getattr(cpu_module(), kernel)
+    launch(torch.get_num_threads(), fields)
+    if listening.recorder:
+        listening.recorder.add_launch(launch, fields)
 
 
 @functools.cache

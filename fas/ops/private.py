@@ -2,17 +2,42 @@
 
 import functools
 import platform
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as _module
-from torch.utils import _python_dispatch
+from torch.utils import _python_dispatch, _pytree
 
 _ROWS_HINT = 1024  # oneDNN picks a layout by the rows to come
 
 
 def in_dispatch_mode() -> bool:
     return _python_dispatch.is_in_torch_dispatch_mode()
+
+
+# Recording torch's operations.
+
+
+DispatchMode = _python_dispatch.TorchDispatchMode
+leaves = _pytree.tree_leaves
+map_only = _pytree.tree_map_only
+
+
+@contextmanager
+def in_this_thread(mode: DispatchMode) -> Iterator[None]:
+    """`with mode`, but unseen by `in_dispatch_mode`, which answers for the whole process."""
+    _python_dispatch._push_mode(mode)
+    try:
+        yield
+    finally:
+        _python_dispatch._pop_mode()
+
+
+def writes_to_an_argument(operation: Any) -> bool:
+    return operation._schema.is_mutable
 
 
 # Modules.
@@ -44,6 +69,21 @@ def parameters(module: nn.Module) -> dict[str, nn.Parameter | None]:
     return module._parameters
 
 
+_TABLES = (
+    *("_modules", "_parameters", "_buffers"),
+    *("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"),
+)
+
+
+def tables(module: nn.Module) -> list[dict[Any, Any]]:
+    """Where it keeps its children, its tensors and the hooks of its calls."""
+    return [module.__dict__[name] for name in _TABLES]
+
+
+def global_hooks() -> tuple[dict[Any, Any], ...]:
+    return _GLOBAL_HOOKS
+
+
 # Noticing writes. Memory that is marked copy-on-write loses the mark when any tensor on it is written to.
 
 
@@ -56,9 +96,9 @@ def watch(tensor: Tensor) -> bool:
     return True
 
 
-def is_unwritten(tensor: Tensor) -> bool:
-    """Since `watch`."""
-    return torch._C._is_cow_tensor(tensor)  # type: ignore[attr-defined]
+is_unwritten: Callable[[Tensor], bool] = torch._C._is_cow_tensor  # type: ignore[attr-defined]
+# Of a tensor's storage. `data_ptr` counts as a write.
+memory_address: Callable[[Tensor], int] = torch._C._data_address  # type: ignore[attr-defined]
 
 
 # The processor.

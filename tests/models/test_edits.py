@@ -55,7 +55,7 @@ EDITS = [
 
 @torch.no_grad()
 def assert_seen(model, edit):
-    before = model(IMAGES)
+    before, *_ = (model(IMAGES) for _ in range(3))  # by the third call, the pass is replayed
     edit()
     after = model(IMAGES)
     assert not torch.equal(after, before)

@@ -84,3 +84,39 @@ def test_onednns_product_of_codes():
     x, weight = torch.randint(256, (2, 8), dtype=torch.uint8), torch.randint(-127, 128, (5, 8), dtype=torch.int8)
     found = private.onednn_product_of_codes(x, private.onednn_pack_codes(weight))
     assert torch.equal(found, x.float() @ weight.float().T)
+
+
+def test_a_mode_can_be_kept_to_one_thread():
+    seen = []
+
+    class Noting(private.DispatchMode):
+        def __torch_dispatch__(self, operation, types, arguments=(), options=None):
+            seen.append(private.writes_to_an_argument(operation))
+            return operation(*arguments, **options)
+
+    x = torch.ones(1)
+    with private.in_this_thread(Noting()):
+        assert not private.in_dispatch_mode()
+        x.neg().neg_()
+    x.neg()
+    assert seen == [False, True]
+
+
+def test_nested_tensors_are_found():
+    nested = ([1, torch.ones(())], {"key": torch.zeros(())})
+    assert private.leaves(private.map_only(torch.Tensor, int, nested)) == [1, 1, 0]
+
+
+def test_a_modules_tables_hold_its_parts():
+    module = nn.Sequential(nn.Identity())
+    module.weight, module.count = nn.Parameter(torch.ones(1)), nn.Buffer(torch.ones(1))
+    module.register_forward_hook(print)
+    module.register_forward_pre_hook(print)
+    assert sum(map(len, private.tables(module))) == 5
+
+
+def test_asking_for_an_address_is_no_write():
+    weight = torch.ones(4)
+    address = weight.data_ptr()
+    assert private.watch(weight)
+    assert private.memory_address(weight[1:]) == address and private.is_unwritten(weight)

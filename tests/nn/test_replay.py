@@ -1,0 +1,262 @@
+"""A replayed pass gives what a plain one would, bit for bit, whatever was done to the model in between."""
+
+import copy
+import gc
+import io
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import timm
+import torch
+from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
+
+import fas
+from fas.models.precision import has_int8
+from fas.nn import SAdapter, replay
+from fas.nn.block import Blocks
+from fas.ops.recording import record
+from tests.support import TINY, awaken
+
+IMAGES = torch.rand(8, 2, 3, 32, 32, generator=torch.Generator().manual_seed(0))
+PRECISIONS = ["fp32", "bf16", pytest.param("int8", marks=pytest.mark.skipif(not has_int8(), reason="needs VNNI"))]
+
+
+@pytest.fixture(autouse=True)
+def _without_gradients():
+    with torch.no_grad():
+        yield
+
+
+@pytest.fixture
+def plain_passes(monkeypatch):
+    """Grows by one with each pass that is not replayed."""
+    passes, run = [], Blocks.run
+    monkeypatch.setattr(Blocks, "run", lambda *arguments: passes.append(1) or run(*arguments))
+    return passes
+
+
+def recorded(method="s-adapter", precision="fp32", **settings):
+    model = awaken(fas.create_model(method, **TINY, precision=precision, **settings), 0.1).eval()
+    for images in IMAGES[:2]:
+        model(images)
+    assert len(recordings(model)) == 1
+    return model
+
+
+def recordings(model):
+    return model.encoder.vit.blocks.replays.idle
+
+
+def plainly(function, *arguments):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("fas.nn.block.may_replay", lambda *_: False)
+        return function(*arguments)
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize(
+    ("method", "settings"),
+    [
+        ("s-adapter", {}),
+        ("s-adapter", {"adapter": {"kind": "none"}}),
+        ("s-adapter", {"adapter": {"bins": 2}}),
+        ("s-cptl", {"prompts": {"depth": 1}}),
+    ],
+)
+def test_a_replay_gives_the_plain_result(method, settings, precision, plain_passes):
+    model = recorded(method, precision, **settings)
+    plain_passes.clear()
+    found = [model(images) for images in IMAGES[2:5]]
+    assert not plain_passes
+    for logits, images in zip(found, IMAGES[2:5], strict=True):
+        assert torch.equal(logits, plainly(model, images))
+
+
+def test_taps_and_tokens_are_the_callers_own():
+    encoder = recorded().encoder
+
+    def values(images):
+        features, taps = encoder(images, tapped=1, kept_from=0)
+        return [features, *(value for tap in taps for value in vars(tap).values())]
+
+    found = [values(images) for images in IMAGES[:5]]
+    assert len(encoder.vit.blocks.replays.idle) == 2
+    torch.testing.assert_close(found, [plainly(values, images) for images in IMAGES[:5]], rtol=0, atol=0)
+
+
+def test_a_timm_model_is_replayed_in_and_out_of_autocast_and_inference_mode(plain_passes):
+    vit = awaken(fas.add_adapters(timm.create_model("test_vit", img_size=32, depth=2))).eval()
+    for autocast in (True, False):
+        with torch.autocast("cpu", enabled=autocast):
+            with torch.inference_mode():
+                found = [vit.forward_features(images) for images in IMAGES[:3]]
+            plain_passes.clear()
+            found.append(vit.forward_features(IMAGES[3]))
+            assert not plain_passes
+            expected = [plainly(vit.forward_features, images) for images in IMAGES[:4]]
+        torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
+def assign_data(tensor, change):
+    tensor.data = change(tensor.data)
+
+
+def move_and_write(tensor):
+    tensor.share_memory_().mul_(3)
+
+
+def negated(method):
+    return lambda *arguments: -method(*arguments)
+
+
+def negate_output(module, _, output):
+    return -output if isinstance(module, nn.GELU | timm.layers.GELU) else None
+
+
+class Negated(nn.GELU):
+    forward = negated(nn.GELU.forward)
+
+
+EDITS = {
+    "write": lambda block, _: block.adapter_attn.up.weight.data.mul_(3),
+    "assign data": lambda block, _: assign_data(block.mlp.fc1.bias, torch.neg),
+    "transpose": lambda block, _: assign_data(block.attn.proj.weight, torch.t),
+    "move": lambda block, _: move_and_write(block.norm1.weight),
+    "parameter": lambda block, _: setattr(block.norm1, "bias", nn.Parameter(block.norm1.bias + 1)),
+    "no bias": lambda block, _: setattr(block.mlp.fc1, "bias", None),
+    "number": lambda block, _: setattr(block.norm2, "eps", 1.0),
+    "theta": lambda block, _: setattr(block.adapter_mlp, "theta", 0.0),
+    "child": lambda block, _: setattr(block.mlp, "act", nn.ReLU()),
+    "no adapter": lambda block, _: setattr(block, "adapter_mlp", None),
+    "class": lambda block, _: setattr(block.mlp.act, "__class__", Negated),
+    "hook": lambda block, _: block.mlp.act.register_forward_hook(negate_output),
+    "pre-hook": lambda block, _: block.attn.register_forward_pre_hook(lambda _, inputs: -inputs[0]),
+    "global hook": lambda _, patch: patch.setitem(nn.modules.module._global_forward_hooks, -1, negate_output),
+    "forward": lambda block, _: setattr(block.mlp, "forward", negated(block.mlp.forward)),
+    "class's forward": lambda block, patch: patch.setattr(type(block.mlp), "forward", negated(type(block.mlp).forward)),
+    "method": lambda _, patch: patch.setattr(SAdapter, "mix_patches", negated(SAdapter.mix_patches)),
+    "train": lambda block, _: block.train(),
+    "kernels": lambda block, _: fas.nn.set_kernels(block, "reference"),
+}
+
+
+@pytest.mark.parametrize("edit", EDITS)
+def test_an_edit_is_seen(edit, monkeypatch):
+    model = recorded()
+    before = model(IMAGES[0])
+    EDITS[edit](model.encoder.vit.blocks[0], monkeypatch)
+    found = []
+    for _ in range(4):  # through the next recording, if there may be one
+        torch.manual_seed(0)
+        found.append(model(IMAGES[0]))
+    torch.manual_seed(0)
+    expected = plainly(model, IMAGES[0])
+    assert not torch.equal(expected, before)
+    assert all(torch.equal(logits, expected) for logits in found)
+
+
+@pytest.mark.parametrize("edit", [lambda blocks: blocks.pop(0), lambda blocks: blocks.append(blocks[0]), Blocks.double])
+def test_an_edit_of_all_the_blocks_is_seen(edit):
+    model = recorded()
+    edit(model.encoder.vit.blocks)
+    if edit is Blocks.double:
+        model.double()
+    assert torch.equal(model(IMAGES[0]), plainly(model, IMAGES[0]))
+
+
+@pytest.mark.parametrize("name", ["forward", "mix_prefix", "mix_patches", "draw_mask"])
+def test_a_users_code_runs_at_every_call(name):
+    model, calls = recorded(), []
+    adapter = model.encoder.vit.blocks[0].adapter_mlp
+    method = getattr(adapter, name)
+    setattr(adapter, name, lambda *arguments, **options: calls.append(1) or method(*arguments, **options))
+    for images in IMAGES:
+        calls.clear()
+        model(images)
+        assert calls
+
+
+def test_dropout_draws_anew():
+    model = recorded().train()
+    found = [model(IMAGES[0]) for _ in range(5)]
+    assert recordings(model) and not torch.equal(found[-1], found[-2])
+
+
+def test_a_mode_sees_every_operation():
+    model = recorded()
+
+    def operations():
+        with FlopCounterMode(display=False) as counter:
+            model(IMAGES[0])
+        return counter.get_total_flops()
+
+    assert operations() == plainly(operations)
+
+
+def test_threads_share_a_model():
+    model = recorded()
+    expected = [plainly(model, images) for images in IMAGES]
+    with ThreadPoolExecutor(4) as pool:
+        found = list(pool.map(torch.no_grad()(model), [*IMAGES] * 12))
+    assert recordings(model)
+    torch.testing.assert_close(found, expected * 12, rtol=0, atol=0)
+
+
+def test_a_copy_reads_its_own_weights():
+    model = recorded()
+    expected = model(IMAGES[0])
+    torch.save(model, file := io.BytesIO())
+    copies = copy.deepcopy(model), torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+    model.encoder.vit.blocks[0].mlp.fc1.weight.zero_()
+    assert all(torch.equal(other(IMAGES[0]), expected) for other in copies for _ in range(3))
+
+
+def test_kept_memory_is_bounded(monkeypatch):
+    model = recorded()
+    monkeypatch.setattr(replay, "MOST_BYTES", most := 4 * recordings(model)[0].recording.size)
+    for size in (1, 3, 4, 16):
+        for _ in range(2):
+            model(IMAGES.flatten(0, 1)[:size])
+        assert 0 < sum(kept.recording.size for kept in recordings(model)) <= most
+    with torch.enable_grad():
+        model(IMAGES[0])
+    assert not recordings(model)
+
+
+def test_a_recording_keeps_no_model_alive():
+    model = recorded()
+    weight = weakref.ref(model.encoder.vit.blocks[0].mlp.fc1.weight.untyped_storage())
+    gc.disable()
+    try:
+        del model
+        assert weight() is None
+    finally:
+        gc.enable()
+
+
+def test_a_model_that_keeps_changing_is_seldom_recorded(monkeypatch):
+    model, made = recorded(), []
+    monkeypatch.setattr(replay, "record", lambda *arguments: made.append(1) or record(*arguments))
+    for step in range(30):
+        model.encoder.vit.blocks[0].norm1.eps = 1e-6 * (1 + step)
+        model(IMAGES[0])
+    assert len(made) == 4
+
+
+def test_buffers_are_used_again_once_they_are_free():
+    def chain(x):
+        kept = x + 1
+        for _ in range(20):
+            x = x * 2
+        return [kept, x]
+
+    _, recording = record(chain, torch.zeros(100))
+    assert len(recording.buffers) == 4
+    torch.testing.assert_close(recording.replay(torch.ones(100)), chain(torch.ones(100)))
+
+
+def test_a_function_that_reads_a_value_is_not_recorded():
+    results, recording = record(lambda x: [x + x.item()], torch.ones(1))
+    assert results[0] == 2 and recording is None
