@@ -1,9 +1,15 @@
-"""How far a trained run's scores move in bf16 and in int8, from the fp32 reference, on a manifest's frames."""
+"""How many of a trained run's verdicts change in bf16 and in int8, against fp32, on a prepared manifest's frames.
 
+int8 meets its target if it changes no more verdicts than bf16 does, plus one in 500.
+"""
+
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import torch
 from report import Row, options, publish
+from scipy.special import logit
 
 from fas.data.dataset import open_dataset
 from fas.evaluation import measure
@@ -11,31 +17,46 @@ from fas.runs.checkpoint import Checkpoint
 from fas.runs.scoring import score
 from fas.settings.source import SourceSettings
 
+FRAMES_A_SPARE_VERDICT = 500
+
+
+def drift(run: Path, manifest: Path, every: int, device: torch.device) -> list[Row]:
+    checkpoint = Checkpoint.read(run)
+    view, decision = checkpoint.settings.view, checkpoint.settings.decision
+    data = open_dataset([manifest], SourceSettings(), checkpoint.crop, view)
+    data = replace(data, samples=data.samples[::every], faceless=[])
+    exact = score(checkpoint.build("auto", "fp32", device), data, view, decision)
+    judged = ~np.isnan(exact.values)
+    expected = exact.values[judged]
+    rows: dict[str, Row] = {}
+    for precision in ("bf16", "int8") if device.type == "cpu" else ("bf16", "fp16"):
+        scores = score(checkpoint.build("auto", precision, device), data, view, decision)
+        found = scores.values[judged]
+        changed = (found >= checkpoint.threshold) != (expected >= checkpoint.threshold)
+        margin_changes = np.abs(logit(found) - logit(expected))
+        rows[precision] = {
+            "run": run.name,
+            "backbone": checkpoint.settings.backbone_name,
+            "precision": precision,
+            "frames": len(expected),
+            "verdicts changed": int(changed.sum()),
+            "allowed": None,
+            "mean change of margin": float(margin_changes.mean()),
+            "largest change of margin": float(margin_changes.max()),
+            "largest change of score": float(np.abs(found - expected).max()),
+            "AUC": measure(scores).auc,
+            "fp32 AUC": measure(exact).auc,
+        }
+    if "int8" in rows:
+        rows["int8"]["allowed"] = rows["bf16"]["verdicts changed"] + len(expected) // FRAMES_A_SPARE_VERDICT
+    return list(rows.values())
+
+
 if __name__ == "__main__":
     parser = options(__doc__)
     parser.add_argument("manifest", type=Path)
     parser.add_argument("runs", type=Path, nargs="+")
+    parser.add_argument("--every", type=int, default=1, metavar="N", help="score only every Nth frame")
     given = parser.parse_args()
-    rows: list[Row] = []
-    for run in given.runs:
-        checkpoint = Checkpoint.read(run)
-        view, decision = checkpoint.settings.view, checkpoint.settings.decision
-        data = open_dataset([given.manifest], SourceSettings(), checkpoint.crop, view)
-        exact = score(checkpoint.build("reference", "fp32", given.device), data, view, decision)
-        for precision in ("bf16", "int8") if given.device.type == "cpu" else ("bf16", "fp16"):
-            found = score(checkpoint.build("auto", precision, given.device), data, view, decision)
-            change = np.abs(found.values - exact.values)
-            flipped = (found.values >= checkpoint.threshold) != (exact.values >= checkpoint.threshold)
-            rows.append(
-                {
-                    "backbone": checkpoint.settings.backbone_name,
-                    "precision": precision,
-                    "frames": len(data.samples),
-                    "mean change": float(np.nanmean(change)),
-                    "largest change": float(np.nanmax(change)),
-                    "verdicts changed": int(flipped.sum()),
-                    "AUC": measure(found).auc,
-                    "fp32 AUC": measure(exact).auc,
-                }
-            )
+    rows = [row for run in given.runs for row in drift(run, given.manifest, given.every, given.device)]
     publish("drift", rows, given)
