@@ -23,6 +23,10 @@ class Frame:
     part: int = 0  # which of a clip's equal parts it was taken for
 
 
+class RetractedError(Exception):
+    """The frames that were given in haste may not be those asked for. Drop them, and ask again without haste."""
+
+
 def evenly_spaced(total: int, count: int) -> list[int]:
     """The middles of `count` equal parts; every frame of a shorter clip."""
     count = min(total, count)
@@ -88,11 +92,13 @@ class Clip(ABC):
         for number, picture in self._pictures(list(range(self.frame_count))):
             yield self.timeline.frame(number, picture)
 
-    def spaced(self, count: int) -> Iterator[Frame]:
+    def spaced(self, count: int, hasty: bool = False) -> Iterator[Frame]:
         """What is on the screen in the middle of each of `count` equally long parts.
 
         A steady clip with fewer frames has a part for each. Where the rate varies, a frame that stays on the
         screen for several parts comes once for each of them.
+
+        `hasty` gives each frame as soon as it decodes, in any order, and may then raise a RetractedError.
         """
 
         def plan(timeline: Timeline) -> Wanted:
@@ -102,7 +108,7 @@ class Clip(ABC):
                 wanted.setdefault(timeline.number_at(2 * part + 1, 2 * total), []).append(part)
             return wanted
 
-        return self._sample(plan)
+        return self._sample(plan, hasty)
 
     def second_look(self, count: int, parts: Iterable[int]) -> Iterator[Frame]:
         """Up to two more frames of each of these parts of `spaced(count)`, from its first and its last third."""
@@ -119,14 +125,19 @@ class Clip(ABC):
 
         return self._sample(plan)
 
-    def _sample(self, plan: Plan) -> Iterator[Frame]:
+    def _sample(self, plan: Plan, hasty: bool = False) -> Iterator[Frame]:
         if not plan(self.timeline):
             return
-        self._prepare(plan)
+        if not hasty:
+            self._prepare(plan)
         wanted = plan(self.timeline)
-        for number, picture in self._pictures(sorted(wanted)):
+        pictures = self._hasty_pictures if hasty else self._pictures
+        for number, picture in pictures(sorted(wanted)):
             for part in wanted[number]:
                 yield self.timeline.frame(number, picture, part)
+
+    def _hasty_pictures(self, numbers: list[int]) -> Iterator[tuple[int, Image.Image]]:
+        return self._pictures(numbers)
 
     def _prepare(self, plan: Plan) -> None:  # noqa: B027
         """A format whose timeline is only a guess until it decodes corrects it here, before any frame is given."""

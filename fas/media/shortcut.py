@@ -1,9 +1,11 @@
 """Decodes a few frames of a video without the rest: from the key frame before each, and only what they refer to."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import av
 
+from fas.media.clips import RetractedError
 from fas.media.packets import Index, is_whole
 
 _SELF_CONTAINED = ("mjpeg", "prores", "rawvideo", "png")  # each frame
@@ -22,8 +24,8 @@ def has_shortcut(index: Index) -> bool:
     return first.is_key and first.pts <= min(stamps) and len(set(stamps)) == len(stamps)
 
 
-def decode_only(container: Any, stream: Any, index: Index, numbers: list[int]) -> dict[int, Any] | None:
-    """The frames by number, or None at any sign that decoding everything might give others."""
+def decode_only(container: Any, stream: Any, index: Index, numbers: list[int]) -> Iterator[tuple[int, Any]]:
+    """The frames with their numbers. They are retracted at any sign that decoding everything might give others."""
     entries: list[Any] = index.entries
     in_order = sorted((place for place, entry in enumerate(entries) if entry.is_shown), key=lambda p: entries[p].pts)
     wanted = {in_order[number] for number in numbers}
@@ -32,7 +34,6 @@ def decode_only(container: Any, stream: Any, index: Index, numbers: list[int]) -
     last = max(needed)
     decoder = stream.cctx
     unwanted = "NONREF" if _may_skip(index.codec, decoder.extradata) else "DEFAULT"
-    found = {}
     starts = set()
     try:
         for place, packet in zip(range(last + 1), filter(is_whole, container.demux(stream)), strict=False):
@@ -47,12 +48,13 @@ def decode_only(container: Any, stream: Any, index: Index, numbers: list[int]) -
                 decoder.flush_buffers()
             for frame in frames:
                 if is_flawed(frame) or frame.interlaced_frame or (frame.pts in starts and not frame.key_frame):
-                    return None
+                    raise RetractedError
                 if frame.pts in number_of:
-                    found[number_of[frame.pts]] = frame
+                    yield number_of.pop(frame.pts), frame
     except av.FFmpegError:
-        return None
-    return found if len(found) == len(numbers) else None
+        raise RetractedError from None
+    if number_of:
+        raise RetractedError
 
 
 def is_flawed(frame: Any) -> bool:

@@ -83,6 +83,7 @@ class _Jpeg(Still):
     def _decoded(self, content: bytes, shrink: int) -> Image.Image:
         image = open_image(io.BytesIO(content), "JPEG")
         image.draft(None, (image.width // shrink, image.height // shrink))
+        image.decodermaxblock = len(content)  # in one piece, libjpeg stays on its fast path
         image.load()
         return image
 

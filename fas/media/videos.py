@@ -2,13 +2,13 @@
 
 import itertools
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 import av
 from PIL import Image
 
-from fas.media.clips import MAX_PIXELS, Clip, Frame, Plan, Timeline, require_within_limits
+from fas.media.clips import MAX_PIXELS, Clip, Frame, Plan, RetractedError, Timeline, require_within_limits
 from fas.media.origins import Origin, unreadable
 from fas.media.packets import Index, is_whole, last_duration, opened, usual_duration, video_stream
 from fas.media.rendering import Renderer
@@ -57,6 +57,7 @@ class Video(Clip):
         if self._index.is_cut:
             self.damage = f"it is cut short after {self.timeline.times[-1]:.1f} s"
         self._note_losses(0)
+        self._has_shortcut = not self.damage and has_shortcut(self._index)
 
     def every(self) -> Iterator[Frame]:
         time = 0.0
@@ -70,13 +71,25 @@ class Video(Clip):
         wanted = plan(self.timeline)
         if len(wanted) * self._index.pixels > _MOST_HELD:
             wanted = {}
-        if wanted and not self.damage and has_shortcut(self._index):
-            with self._decoding() as (container, stream):
-                frames = decode_only(container, stream, self._index, sorted(wanted))
-            if frames:
-                self._held = {number: _Window(frame) for number, frame in frames.items()}
+        if wanted:
+            with suppress(RetractedError):
+                self._held = {number: _Window(frame) for number, frame in self._by_shortcut(sorted(wanted))}
                 return
         self._held = {number: window for number, (window, _) in enumerate(self._decode_all()) if number in wanted}
+
+    def _hasty_pictures(self, numbers: list[int]) -> Iterator[tuple[int, Image.Image]]:
+        for number, frame in self._by_shortcut(numbers):
+            yield number, self._renderer.picture(frame)
+
+    def _by_shortcut(self, numbers: list[int]) -> Iterator[tuple[int, Any]]:
+        if self._is_counted or not self._has_shortcut:
+            raise RetractedError
+        try:
+            with self._decoding() as (container, stream):
+                yield from decode_only(container, stream, self._index, numbers)
+        except RetractedError:
+            self._has_shortcut = False
+            raise
 
     def _pictures(self, numbers: list[int]) -> Iterator[tuple[int, Image.Image]]:
         held = self._held

@@ -89,6 +89,8 @@ def test_the_shortcut_gives_the_bytes_of_a_full_decoding(tmp_path, monkeypatch, 
         frames = list(open_media(path, threads=threads).spaced(count))
         assert [frame.number for frame in frames] == evenly_spaced(70, count)
         assert all(np.array_equal(frame.picture, expected[frame.number]) for frame in frames)
+        hasty = open_media(path, threads=threads).spaced(count, hasty=True)
+        assert sorted(hasty, key=lambda frame: frame.part) == frames
 
 
 def test_frames_too_many_to_hold_are_the_same(tmp_path, monkeypatch):
