@@ -47,8 +47,11 @@ def live_frames(address: str, *, stream: bool = False, patience: float = 30) -> 
 
 
 def _without_secrets(address: str) -> str:
-    """A camera's password comes before its host, or in the query."""
-    return re.sub(r"://.*@", "://", address).partition("?")[0]
+    """The scheme and the host. A camera's password may come before the host, in the path or in the query."""
+    scheme, _, rest = address.partition("://")
+    user, _, place = rest.rpartition("@")
+    is_unclear = re.search("[/?#]", user)  # then that @ may be in a password after the host
+    return f"{scheme}://{'...' if is_unclear else re.split('[/?#]', place)[0]}"
 
 
 def _shots(container: Any, name: str) -> Shots:
@@ -73,17 +76,18 @@ def _camera_shots(device: str) -> Shots:
 
 
 def _connect(address: str) -> Any:
-    options = {
-        "protocol_whitelist": "http,https,tcp,tls",
-        "max_redirects": "0",
-        "rtsp_transport": "tcp",  # which loses no packets, and needs no open port
-        "allowed_media_types": "video",
-        "analyzeduration": "200000",  # microseconds
-        "tls_verify": "1",
-    }
-    if authorities := ssl.get_default_verify_paths().cafile:
-        options["ca_file"] = authorities
-    return av.open(address, format=_DEMUXERS[address.partition("://")[0]], container_options=options, timeout=TIMEOUT)
+    """PyAV warns of each option that the protocol does not use."""
+    scheme = address.partition("://")[0]
+    options = {"protocol_whitelist": "http,https,tcp,tls", "analyzeduration": "200000"}  # microseconds
+    if _DEMUXERS[scheme] == "rtsp":
+        options |= {"rtsp_transport": "tcp", "allowed_media_types": "video"}  # TCP loses nothing and needs no open port
+    else:
+        options["max_redirects"] = "0"
+    if scheme != "http":
+        options["tls_verify"] = "1"
+        if authorities := ssl.get_default_verify_paths().cafile:
+            options["ca_file"] = authorities
+    return av.open(address, format=_DEMUXERS[scheme], container_options=options, timeout=TIMEOUT)
 
 
 def _stream_shots(address: str, patience: float, closed: threading.Event) -> Shots:

@@ -37,6 +37,7 @@ def test_a_stream_survives_a_drop_a_refusal_and_a_stall(protocol):
     assert [number for number, _ in itertools.groupby(seen)] == [0, 1, 2]
 
 
+@pytest.mark.filterwarnings("error:The demuxer did not use")
 @pytest.mark.parametrize("protocol", [Mjpeg, Rtsp])
 def test_a_stream_that_stays_away_is_named_without_its_password(protocol):
     with serving(protocol, ([PICTURES[0]] * 30, "drop")) as address:
@@ -46,6 +47,20 @@ def test_a_stream_that_stays_away_is_named_without_its_password(protocol):
         assert "hunter2" not in str(caught.value)
         with pytest.raises(FasError, match=r"cannot read .*127\.0\.0\.1"):  # at once, since it never gave a frame
             next(live_frames(address, stream=True, patience=3600))
+
+
+@pytest.mark.parametrize(
+    ("address", "name"),
+    [
+        ("rtsp://admin:hun@ter2@camera:554/live", "rtsp://camera:554"),
+        ("rtsp://camera/user=admin&password=hunter2", "rtsp://camera"),
+        ("http://camera/video?user=me@home&password=hunter2", "http://..."),
+    ],
+)
+def test_no_message_shows_a_password(address, name):
+    with pytest.raises(FasError) as caught:
+        live_frames(address)  # refused without connecting
+    assert str(caught.value).startswith(f"{name} is no camera")
 
 
 def test_a_redirect_is_not_followed():
