@@ -16,6 +16,8 @@ from fas.files import replacing
 if TYPE_CHECKING:
     from fas.runs.detector import Detector, Prediction
 
+FEW_INPUTS = 4  # for more, it pays to prepare an exported file's weights first
+
 
 def predict(
     run: Path,
@@ -41,6 +43,7 @@ def predict(
         annotate: Write copies with boxes and verdicts into this folder.
         stream: The input is an RTSP address, or the HTTP address of an MJPEG stream. Watch it until Ctrl-C.
     """
+    from fas.runs.detector import load
     from fas.runs.results import failed
 
     if threshold is not None and not 0 <= threshold <= 1:
@@ -48,7 +51,8 @@ def predict(
     is_live = stream or (len(inputs) == 1 and os.path.exists(inputs[0]) and Path(inputs[0]).is_char_device())  # noqa: PTH110
     if is_live and (len(inputs) != 1 or annotate or every_frame or frame_scores):
         raise FasError("a camera or a stream comes alone. --annotate, --every-frame and --frame-scores are for files")
-    detector = runtime.load(run)
+    is_long = is_live or every_frame or annotate or len(inputs) > FEW_INPUTS or any(map(os.path.isdir, inputs))
+    detector = load(run, **dataclasses.asdict(runtime), brief=not is_long)
     if threshold is not None:
         detector.threshold = threshold
     if is_live:

@@ -10,6 +10,10 @@ from fas.media.stills import Still
 
 Box = tuple[int, int, int, int]  # left, top, right, bottom
 
+# Why a picture has no box
+NO_FACE = "no face was found"
+TOO_SMALL = "the face is too small to judge. Move closer"
+
 
 def rescaled(boxes: np.ndarray, size: tuple[int, int], new_size: tuple[int, int]) -> np.ndarray:
     """Boxes of a picture, as they lie in the same picture at another size."""
@@ -30,7 +34,7 @@ def given_box(image: Image.Image, source: str) -> Box | None:
         return image.getbbox()
     try:
         left, top, third, fourth = map(float, Path(source).read_text("utf-8-sig").replace(",", " ").split()[:4])
-        if not source.endswith("_BB.txt"):
+        if not source.lower().endswith("_bb.txt"):
             return _within(image, left, top, third, fourth)
         across, down = image.width / 224, image.height / 224  # CelebA-Spoof gives a width and a height, out of 224
         return _within(image, left * across, top * down, (left + third) * across, (top + fourth) * down)

@@ -6,14 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import Image
 
-from fas.faces.boxes import Box, fine_enough, rescaled
+from fas.faces.boxes import NO_FACE, TOO_SMALL, Box, fine_enough, rescaled
 from fas.faces.detectors import DETECTORS
 from fas.faces.sessions import face_graphs
 from fas.media.stills import Still
 from fas.settings.crop import VIEWS, CropSettings, View
-
-NO_FACE = "no face was found"
-TOO_SMALL = "the face is too small to judge. Move closer"
 
 
 @dataclass(frozen=True)

@@ -215,6 +215,19 @@ def nodes_behind(values: Iterable[Value]) -> list[Node]:
     return sorted(found, key=lambda node: node.born)
 
 
+def rewritten(result: Value, argument: Value, rewrite: Callable[[Node, list[Any]], list[Value]]) -> Value:
+    """`result`, with each operator after `argument` replaced by what `rewrite` gives for it and its new inputs."""
+    replaced: dict[Node, list[Value]] = {}
+
+    def current(value: Value) -> Value:
+        return replaced[value.node][value.index] if value.node in replaced else value
+
+    for node in nodes_behind([result]):
+        if node.operator and node.born > argument.node.born:
+            replaced[node] = rewrite(node, [value and current(value) for value in node.inputs])
+    return current(result)
+
+
 class _Writer:
     """Names tensors in the order that it meets them, so that one graph always gives the same bytes."""
 

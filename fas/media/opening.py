@@ -45,6 +45,17 @@ def open_media(source: Source, *, bgr: bool = False, threads: int = 0) -> Still 
     return Video(origin, threads)  # also with no known signature: a recording may begin in the middle of a packet
 
 
+def lasting(source: Source) -> Source:
+    """The source as it is now, whatever its owner goes on to do with the array, the image or the file."""
+    if isinstance(source, np.ndarray):
+        return source.copy()
+    if isinstance(source, Image.Image):
+        return as_rgb(source).copy()
+    if isinstance(source, str | os.PathLike):
+        return source
+    return origin_of(source).read()
+
+
 def is_clip(path: str | os.PathLike[str]) -> bool:
     """By the file's header. False for one that cannot be read."""
     kind = format_at(Path(path))

@@ -12,7 +12,7 @@ from PIL import Image, ImageDraw
 from fas.errors import FasError
 from fas.faces.sampling import sample_clip
 from fas.media.clips import Clip, Frame
-from fas.media.opening import Source, open_media
+from fas.media.opening import Source, lasting, open_media
 from fas.media.stills import Still, as_rgb
 from fas.progress import log
 from fas.runs.results import Face, Prediction, failed, judge_clip, judge_frame, verdict_of
@@ -66,14 +66,23 @@ class Detector:
         if isinstance(sources, str | bytes | os.PathLike):
             raise FasError("predict_many takes a list of files. For one, use predict")
 
-        def look(source: Source) -> Seen | Clip | Prediction:
+        def take(source: Source) -> Source | Prediction:
+            """Before the next one is asked for: a generator may reuse or close what it gave."""
+            try:
+                return lasting(source)
+            except FasError as error:
+                return failed(error)
+
+        def look(source: Source | Prediction) -> Seen | Clip | Prediction:
+            if isinstance(source, Prediction):
+                return source
             try:
                 media = open_media(source, bgr=bgr)
                 return self._look(media) if isinstance(media, Still) else media
             except FasError as error:
                 return failed(error)
 
-        for chunk in self._in_chunks(sources):
+        for chunk in self._in_chunks(map(take, sources)):
             items = list(prefetched(look, chunk, self._scorer.searchers))
             stills = iter(self._judge([item for item in items if isinstance(item, Seen)]))
             for item in items:
@@ -137,7 +146,7 @@ class Detector:
         if every_frame:
             seen: Iterable[tuple[int, Seen]] = prefetched(look, clip.every(), self._scorer.searchers)
         else:
-            seen = sample_clip(clip, self.crop.frames, self._look_at)
+            seen = sample_clip(clip, self.crop.frames, self._look_at, self._scorer.searchers)
         frames: list[tuple[int, Prediction]] = []
         for chunk in self._in_chunks(seen):
             numbers, sights = zip(*chunk, strict=True)
@@ -170,12 +179,14 @@ def load(
     device: str = "auto",
     weights: str | os.PathLike[str] | None = None,
     threads: int | None = None,
+    brief: bool = False,
 ) -> Detector:
     """Opens a run's folder, its model.safetensors, or a file that `fas export` wrote. Only a run needs torch.
 
     Args:
         weights: a local file of the backbone's weights, instead of a download.
         threads: for an exported file; by default one for each CPU. A run uses torch's.
+        brief: only a few pictures will follow. An exported file then opens sooner and smaller, and runs slower.
     """
     path = Path(run)
     if is_exported(path):
@@ -185,7 +196,7 @@ def load(
             raise FasError(f"{path} runs on the CPU as it was exported. Kernels, precision and weights are for runs")
         if threads is not None and threads < 1:
             raise FasError(f"threads must be at least 1, not {threads}")
-        return Detector(FileScorer(path, threads or cpu_count()))
+        return Detector(FileScorer(path, threads or cpu_count(), brief))
     if not path.exists():
         raise FasError(f"{path} is not a run or an exported file: it does not exist")
     if threads is not None:

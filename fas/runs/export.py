@@ -23,6 +23,7 @@ from fas.runs import pipeline
 from fas.runs.checkpoint import Checkpoint
 from fas.runs.checkpoint import pack as write_packed
 from fas.runs.file_scorer import FORMAT, FileScorer
+from fas.runs.halving import halved
 from fas.runs.quantising import quantised
 from fas.runs.run_scorer import RunScorer
 from fas.runs.scoring import margins
@@ -101,7 +102,7 @@ def _serialised(scorer: RunScorer, precision: str, crops_only: bool) -> bytes:
 
     def network(image: Value) -> Value:
         logits = traced(model, torch.zeros(1, 3, *size, dtype=torch.float32), image)
-        return quantised(logits, image) if precision == "int8" else logits
+        return quantised(logits, image) if precision == "int8" else halved(logits, image)
 
     if crops_only:
         graph = pipeline.crops_alone(network, size, _crops_input(scorer))

@@ -2,13 +2,14 @@
 
 import json
 import os
+import threading
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
 from fas.errors import FasError
-from fas.faces.boxes import fine_enough, rescaled
+from fas.faces.boxes import TOO_SMALL, fine_enough, rescaled
 from fas.faces.runtime import Session, open_session
 from fas.media.stills import Still
 from fas.runs.scorer import Scorer, Seen, SeenFace
@@ -19,21 +20,22 @@ FORMAT = 2  # of an exported file's outputs and metadata
 _OUTPUTS = ["face_boxes", "face_regions", "face_rooms", "face_margins", "reason"]
 
 
-def _opened(path: Path, threads: int) -> Session:
+def _opened(path: Path, threads: int, brief: bool) -> Session:
     try:
-        return open_session(path, threads)
+        return open_session(path, threads, brief)
     except Exception as error:  # onnxruntime's errors have no common class
         reason = str(error).rpartition("failed:")[2].strip()[:200]
         raise FasError(f"{path} is neither a run nor a whole ONNX file ({reason}). Copy or export it again") from None
 
 
 class FileScorer(Scorer):
-    batch = 1
-    searchers = 0  # the session has threads of its own
-
-    def __init__(self, path: Path, threads: int) -> None:
-        self._path, self._threads = path.absolute(), threads
-        self._session, self._home = _opened(path, threads), os.getpid()
+    def __init__(self, path: Path, threads: int, brief: bool = False) -> None:
+        # Much of the graph runs on one thread, so a second picture fills the gaps that the first one leaves.
+        self.searchers = 2 if threads > 1 else 0
+        self.batch = 8 if self.searchers else 1
+        self._path, self._threads, self._brief = path.absolute(), threads, brief
+        self._session, self._home = _opened(path, threads, brief), os.getpid()
+        self._reopening = threading.Lock()
         self._facts = facts = self._session.get_modelmeta().custom_metadata_map
         if "reasons" not in facts:
             kind = "holds a model for crops alone" if "crop" in facts else "was not written by fas"
@@ -51,6 +53,8 @@ class FileScorer(Scorer):
         boxes, regions, rooms, margins, reason = self._run(np.asarray(picture))
         # A large photograph came at a smaller scale, which may be too coarse for its faces.
         needed = [fine_enough(still, picture, region, self.crop.size) for region in regions]
+        if self._reasons[reason] == TOO_SMALL:
+            needed.append(still.picture())
         finest = max(needed, key=lambda each: each.width, default=picture)
         if finest is not picture:
             picture = finest
@@ -66,11 +70,14 @@ class FileScorer(Scorer):
 
     def _run(self, pixels: np.ndarray) -> list[np.ndarray]:
         if self._threads > 1 and self._home != os.getpid():  # the session's threads stayed with the parent
-            self._reopen()
+            with self._reopening:
+                self._reopen()
         return self._session.run(_OUTPUTS, {"image": pixels})
 
     def _reopen(self) -> None:
-        session = _opened(self._path, self._threads)
+        if self._home == os.getpid():  # another thread just did
+            return
+        session = _opened(self._path, self._threads, self._brief)
         if session.get_modelmeta().custom_metadata_map != self._facts:
             raise FasError(f"{self._path} was replaced after it was loaded. Load it again")
         self._session, self._home = session, os.getpid()

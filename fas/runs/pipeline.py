@@ -9,8 +9,8 @@ from collections.abc import Callable
 import onnx
 
 from fas.faces import cascade, crops
+from fas.faces.boxes import NO_FACE, TOO_SMALL
 from fas.faces.detectors import DETECTORS, face_boxes
-from fas.faces.finding import NO_FACE, TOO_SMALL
 from fas.faces.graph import FLOAT, INT64, UINT8, Port, Value, any_of, build, for_each, op, placeholder, vector
 from fas.faces.resampling import resize
 from fas.runs.decision import MOVE_BACK

@@ -55,6 +55,11 @@ class _Recorder(TorchDispatchMode):
         name = function.overloadpacket.__name__
         if name.startswith("new_") or name.endswith("_like"):  # they read only a shape or a type
             return result
+        if name in ("mm", "addmm") and self._is_zero(arguments[-1]):  # such as an adapter that was never tuned
+            return result
+        if name == "add" and not options and self._is_zero(arguments[1]) and arguments[0].shape == result.shape:
+            self.values[result] = self.values[arguments[0]]
+            return result
         results = [item for item in tree_leaves(result) if isinstance(item, Tensor)]
         if not results or results[0].dtype != torch.float32:
             raise NotImplementedError(name)
@@ -63,6 +68,9 @@ class _Recorder(TorchDispatchMode):
         # A norm's statistics and attention's sums are only for the backward pass, and get no value.
         self.values.update(zip(results, written, strict=False))
         return result
+
+    def _is_zero(self, item: Any) -> bool:
+        return isinstance(item, Tensor) and item not in self.values and not item.any()
 
     def _translated(self, item: Any) -> Any:
         if not isinstance(item, Tensor):

@@ -1,15 +1,18 @@
 import io
 import math
+from types import SimpleNamespace
 
+import av
 import numpy as np
 import pytest
 from PIL import Image
 
-from fas.faces.boxes import given_box
-from fas.faces.finding import TOO_SMALL, look_at, look_at_still
+from fas.faces.boxes import TOO_SMALL, given_box
+from fas.faces.finding import look_at, look_at_still
 from fas.faces.sampling import sample_clip
 from fas.media.opening import open_media
 from fas.settings.crop import CropSettings
+from tests.media.samples import encode, number_shown, numbered
 from tests.support import portrait, write_clip
 
 WALL = Image.new("RGB", (256, 256), "beige")
@@ -20,6 +23,7 @@ WALL = Image.new("RGB", (256, 256), "beige")
     [
         ("1_BB.txt", "56 56 112 112 0.99", (112, 224, 336, 672)),
         ("1_BB.txt", "-28 -5 56 33 0.99", (0, 0, 56, 112)),
+        ("1_BB.TXT", "56 56 112 112 0.99", (112, 224, 336, 672)),
         ("1_BB.txt", "", None),
         ("1_BB.txt", "10 10 0 20 0.5", None),
         ("1_bbox_mtccnn.txt", "10.2,20,110,220,0.99\n1,2,3,4,5,6,7,8,9,10", (10, 20, 110, 220)),
@@ -80,3 +84,21 @@ def test_a_part_of_a_clip_with_no_face_in_its_middle_gets_a_second_look(tmp_path
     clip = open_media(write_clip(tmp_path / "a.mp4", frames))
     seen = sample_clip(clip, 3, lambda picture: look_at(picture, CropSettings()))
     assert [(number, len(sighting.faces)) for number, sighting in seen] == [(1, 1), (5, 1), (7, 0)]
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_frames_that_were_given_before_damage_showed_are_dropped(tmp_path, workers):
+    path = encode(tmp_path / "a.mov", numbered(60), "mjpeg", pix_fmt="yuvj420p")
+    content = path.read_bytes()
+    with av.open(path) as container:
+        for packet in list(container.demux())[40:60]:
+            content = content.replace(bytes(packet), bytes(packet.size))
+    clip, looked_at = open_media(content), []
+
+    def look(picture):
+        looked_at.append(number_shown(picture))
+        return SimpleNamespace(faces=[number_shown(picture)])
+
+    seen = [(number, sighting.faces[0]) for number, sighting in sample_clip(clip, 4, look, workers)]
+    assert seen == [(5, 5), (15, 15), (25, 25), (35, 35)] and clip.damage
+    assert 7 in looked_at  # as a clip of 60 frames is sampled

@@ -15,10 +15,11 @@ import torch
 from PIL import Image
 
 import fas
-from fas.faces.graph import FLOAT, Port, build, placeholder
+from fas.faces.graph import FLOAT, Port, build, nodes_behind, op, placeholder
 from fas.faces.runtime import Session
 from fas.runs import tracing
 from fas.runs.checkpoint import Checkpoint
+from fas.runs.halving import halved
 from fas.runs.pipeline import REASONS
 from fas.runs.quantising import quantised
 from fas.settings.crop import DecisionSettings
@@ -100,6 +101,24 @@ def test_a_large_photograph_is_judged_alike(recordings, exported):
     assert ours.score == pytest.approx(theirs.score, abs=1e-3)
 
 
+def test_a_face_that_is_too_small_only_at_a_reduced_scale_is_judged(recordings, tmp_path):
+    photograph = Image.new("RGB", (1440, 1440), "grey")
+    photograph.paste(portrait().resize((180, 180)), (600, 600))
+    photograph.save(tmp_path / "far.jpg")
+    run = variant(recordings / "run", tmp_path, {"min_face": 0.03})
+    for each in (run, fas.export(run, tmp_path / "model.onnx")):
+        left, _, right, _ = fas.load(each).predict(tmp_path / "far.jpg").box
+        assert 40 <= right - left < 80
+
+
+def test_one_photo_is_judged_alike_with_no_heavy_import(recordings, exported):
+    photo = recordings / "raw/live/0.png"
+    code = "import sys, fas.cli; fas.cli.main(sys.argv[1:]); assert not {'torch', 'onnx', 'av'} & set(sys.modules)"
+    said = json.loads(subprocess.check_output([sys.executable, "-c", code, "predict", exported, photo, "--json"]))
+    expected = fas.load(exported).predict(photo)
+    assert (said["score"], tuple(said["box"])) == (pytest.approx(expected.score, abs=1e-5), expected.box)
+
+
 @pytest.mark.parametrize("method", ["s-adapter", "s-cptl"])
 def test_a_format_1_run_exports_in_both_forms(tmp_path, method):
     run, picture = FORMAT_1 / method, next(FORMAT_1.glob("data/crops/*/*.png"))
@@ -161,6 +180,34 @@ def test_int8_is_a_quarter_of_the_size_and_bears_an_outlying_channel():
     (exact, size), (rounded, small_size) = as_graph(module, x), as_graph(module, x, quantised)
     assert small_size < 0.28 * size
     assert np.linalg.norm(rounded - exact) < 0.08 * np.linalg.norm(exact)  # 0.2 without the rotation
+
+
+def test_int8_sums_fit_the_16_bits_of_processors_without_vnni():
+    argument = placeholder()
+    matrix = np.random.default_rng(0).normal(size=(256, 256)).astype(np.float32)
+    nodes = nodes_behind([quantised(op.MatMul(argument, matrix), argument)])
+    (weights,) = (node.inputs[1].node.constant.astype(int) for node in nodes if node.operator == "MatMulInteger")
+    assert 30_000 < 255 * np.abs(weights[::2] + weights[1::2]).max() < 2**15
+
+
+def test_weights_are_stored_in_16_bits_only_if_none_changes():
+    module, x = torch.nn.Linear(256, 256).half().float(), torch.randn(3, 256)
+    (exact, size), (found, small_size) = as_graph(module, x), as_graph(module, x, halved)
+    assert small_size < 0.51 * size and np.array_equal(found, exact)
+    for misfit in (1 + 2**-12, 1e6):
+        module.weight.data[5, 5] = misfit
+        assert as_graph(module, x, halved)[1] == size
+
+
+def test_adapters_that_add_nothing_are_left_out():
+    model = fas.create_model(**TINY, kernels="reference", precision="fp32").eval()
+    torch.nn.init.normal_(model.head.weight)
+    images = torch.rand(1, 3, 32, 32)
+    for is_tuned in (False, True):
+        model.encoder.vit.blocks[0].adapter_mlp.up.weight.data[0, 0] = is_tuned
+        nodes = nodes_behind([tracing.traced(model, images, placeholder())])
+        assert sum(node.operator == "Conv" for node in nodes) == 1 + is_tuned  # the first embeds the patches
+        np.testing.assert_allclose(as_graph(model, images)[0], model(images).detach(), atol=1e-4)
 
 
 def test_an_int8_file_gives_the_runs_verdicts(recordings, exported, tmp_path):

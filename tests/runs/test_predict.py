@@ -126,6 +126,20 @@ def test_threads_can_share_a_detector(detector):
         assert list(pool.map(detector.predict, pictures)) == [detector.predict(picture) for picture in pictures]
 
 
+def test_a_generator_may_reuse_or_close_what_it_gave(detector, recordings):
+    paths = [recordings / "raw/live/0.png", recordings / "raw/spoof/0.png"]
+
+    def sources():
+        array, image = np.array(portrait()), portrait().copy()
+        for path in paths:
+            image.paste(Image.open(path))
+            array[:] = image
+            with path.open("rb") as file:
+                yield from (array, image, file)
+
+    assert [each.verdict for each in detector.predict_many(sources())] == ["bonafide"] * 3 + ["attack"] * 3
+
+
 FORKING = """
 import os, signal, sys, fas
 detector = fas.load(sys.argv[1])
