@@ -17,7 +17,7 @@ from report import Row, options, publish
 
 import fas
 from fas.data.manifest import read_manifest
-from fas.faces.finding import NO_FACE
+from fas.faces.boxes import NO_FACE
 from fas.faces.runtime import open_session
 from fas.labels import ATTACK
 from fas.runs.pipeline import REASONS

@@ -1,13 +1,13 @@
 """From files to verdicts, beside the best script that a user could assemble around the same model.
 
-That script has OpenCV, facenet-pytorch's MTCNN, and the model of `fas export --crops-only` under OpenVINO or
-onnxruntime, each with its defaults. The pictures are scikit-image's astronaut, moved about. `vs peer` is the speed-up
-over the fastest peer.
+media_peer.py is that script. Its model is fas's own graph, under onnxruntime or OpenVINO, and in int8 also as NNCF
+quantises it. `vs peer` is the speed-up over the fastest peer of the same precision. That peer's `model ms` is the time
+of its model alone, which both sides must spend. The pictures are scikit-image's astronaut, moved about.
 
     python bench/media.py RUN [--rounds 3] [--jobs process photo clip detection prepare]
 """
 
-import os
+import multiprocessing
 import subprocess
 import sys
 import tempfile
@@ -15,24 +15,27 @@ import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import av
-import cv2
 import numpy as np
 import torch
 from facenet_pytorch import MTCNN
+from media_peer import Script, in_openvino, write_crops
 from PIL import Image
 from report import Row, options, publish
+from runtimes import Network, quantise_for_openvino, under_onnxruntime
 from skimage import data
-from timing import Job, race
+from timing import Job, race, seconds
 
 import fas
 from fas.faces.finding import find_faces
-from fas.faces.runtime import open_session
-from fas.media.clips import evenly_spaced
+from fas.faces.graph import FLOAT, Port, build, placeholder
 from fas.memory import keep_freed_memory
 from fas.runs.checkpoint import Checkpoint
+from fas.runs.halving import halved
+from fas.runs.quantising import quantised
+from fas.runs.tracing import traced
 from fas.settings.crop import CropSettings
 from fas.threads import cpu_count
 
@@ -44,14 +47,24 @@ PRECISIONS = ("fp32", "int8")
 PEAK = "import re; print(re.search(r'VmHWM:\\s+(\\d+)', open('/proc/self/status').read())[1])"
 COMMAND = "import sys, fas.cli; assert fas.cli.main(sys.argv[1:]) == 0"
 PEER_PROCESS = """
-import sys, numpy, onnxruntime, facenet_pytorch, PIL.Image
-session, image = onnxruntime.InferenceSession(sys.argv[1]), PIL.Image.open(sys.argv[2])
+import sys, numpy, facenet_pytorch, PIL.Image, fas.faces.runtime
+session, image = fas.faces.runtime.open_session(sys.argv[1], 0, brief=True), PIL.Image.open(sys.argv[2])
 port, box = session.get_inputs()[0], facenet_pytorch.MTCNN(min_face_size=36).detect(image)[0][0]
 crop = numpy.asarray(image.crop(box.tolist()).resize(port.shape[:1:-1]), numpy.float32).transpose(2, 0, 1) / 255
-session.run(["score"], {port.name: crop[None]})
+session.run(None, {port.name: crop[None]})
 """
 
-Network = Callable[[np.ndarray], object]
+
+class Entrant(NamedTuple):
+    name: str
+    precision: str = ""
+
+    @property
+    def is_peer(self) -> bool:
+        return self.name.startswith("peer")
+
+
+BATCHED = Entrant("peer, OpenVINO, in one batch", "bf16")
 
 
 def frames(width: int, height: int, count: int) -> Iterator[Image.Image]:
@@ -80,48 +93,46 @@ def write_video(path: Path, width: int, height: int, count: int) -> Path:
     return path
 
 
-def plain_frames(path: Path, count: int) -> list[np.ndarray]:
-    """The same frames as ours. Those in between are grabbed and never converted."""
-    if path.suffix == ".jpg":
-        return [cv2.cvtColor(np.asarray(cv2.imread(str(path))), cv2.COLOR_BGR2RGB)]
-    capture = cv2.VideoCapture(str(path))
-    wanted = evenly_spaced(int(capture.get(cv2.CAP_PROP_FRAME_COUNT)), count)
-    kept = []
-    for number in range(wanted[-1] + 1):
-        capture.grab()
-        if number in wanted:
-            kept.append(cv2.cvtColor(capture.retrieve()[1], cv2.COLOR_BGR2RGB))
-    return kept
+def write_models(run: Path, folder: Path) -> Script:
+    """The model alone and with no loop around it, as the peers' runtimes like it best. Returns the script for it."""
+    checkpoint = Checkpoint.read(run)
+    model = checkpoint.build("reference", "fp32", CPU).requires_grad_(False)
+    boxes_wide = checkpoint.crop.context if checkpoint.settings.view == "context" else 1
+    script = Script(boxes_wide, model.encoder.image_size[0], checkpoint.crop.frames)
+    for name, batch, rewrite in (("fp32", 1, halved), ("int8", 1, quantised), ("batched", script.frames, halved)):
+        images, shape = placeholder(), [batch, 3, script.side, script.side]
+        logits = rewrite(traced(model, torch.zeros(shape), images), images)
+        graph = build([Port("images", images, FLOAT, shape)], [Port("logits", logits, FLOAT, [batch, 2])])
+        (folder / f"peer-{name}.onnx").write_bytes(graph.SerializeToString())
+    return script
 
 
-def plain_crop(mtcnn: MTCNN, image: np.ndarray, boxes_wide: float, side: int) -> np.ndarray:
-    """MTCNN searches a small copy, and for no smaller faces than ours does."""
-    scale = min(1, 320 / min(image.shape[:2]))
-    box = mtcnn.detect(cv2.resize(image, None, fx=scale, fy=scale))[0][0].astype(float) / scale
-    centre, reach = (box[:2] + box[2:]) / 2, (box[2:] - box[:2]).max() * boxes_wide / 2
-    left, top, right, bottom = np.concatenate([centre - reach, centre + reach]).clip(0).astype(int)
-    return cv2.resize(image[top:bottom, left:right], (side, side), interpolation=cv2.INTER_AREA)
-
-
-def peer_networks(file: Path) -> tuple[dict[str, Network], int]:
-    """Each takes one crop. Also returns its side."""
-    os.environ["CI"] = "true"  # turns OpenVINO's telemetry off
-    import openvino
-
-    session = open_session(file, cpu_count())
-    port = session.get_inputs()[0]
-    compiled = openvino.Core().compile_model(file, "CPU", {"PERFORMANCE_HINT": "LATENCY"})
-    networks: dict[str, Network] = {
-        "peer, onnxruntime": lambda images: session.run(["score"], {port.name: images}),
-        "peer, OpenVINO": compiled,
+def peer_networks(folder: Path, is_clip: bool, has_bf16: bool) -> dict[Entrant, Network]:
+    hint = "THROUGHPUT" if is_clip else "LATENCY"
+    networks = {
+        Entrant("peer, onnxruntime", each): under_onnxruntime(folder / f"peer-{each}.onnx") for each in PRECISIONS
     }
-    return networks, port.shape[-1]
+    for precision in ("fp32", "bf16") if has_bf16 else ("fp32",):
+        networks[Entrant("peer, OpenVINO", precision)] = in_openvino(folder / "peer-fp32.onnx", precision, hint)
+    networks[Entrant("peer, OpenVINO and NNCF", "int8")] = in_openvino(folder / "nncf.xml", "int8", hint)
+    if is_clip and has_bf16:
+        networks[BATCHED] = in_openvino(folder / "peer-batched.onnx", "bf16", "LATENCY")
+    return networks
 
 
-def compared(job: str, times: dict[str, float]) -> Iterator[Row]:
-    best = min(seconds for name, seconds in times.items() if name.startswith("peer"))
-    for name, seconds in times.items():
-        yield {"job": job, "run": name, "ms": seconds * 1e3, "vs peer": best / seconds}
+def best_peers(times: dict[Entrant, float]) -> dict[str, Entrant]:
+    """By precision."""
+    slowest_first = sorted(times, key=times.__getitem__, reverse=True)
+    return {entrant.precision: entrant for entrant in slowest_first if entrant.is_peer}
+
+
+def compared(job: str, times: dict[Entrant, float], more: dict[Entrant, Row] | None = None) -> Iterator[Row]:
+    best = best_peers(times)
+    for entrant in sorted(times, key=lambda entrant: entrant.precision):
+        row = {"job": job, "run": entrant.name, "precision": entrant.precision, "ms": times[entrant] * 1e3}
+        if entrant.precision in best:
+            row["vs peer"] = times[best[entrant.precision]] / times[entrant]
+        yield row | (more or {}).get(entrant, {})
 
 
 def process(code: str, *arguments: object) -> tuple[float, float]:
@@ -134,41 +145,47 @@ def process(code: str, *arguments: object) -> tuple[float, float]:
 def exports(run: Path, folder: Path) -> Iterator[Row]:
     for precision in PRECISIONS:
         file = folder / f"{precision}.onnx"
-        seconds, peak = process(COMMAND, "export", run, file, "--precision", precision)
+        taken, peak = process(COMMAND, "export", run, file, "--precision", precision)
         size = file.stat().st_size / 1e6
-        yield {"job": "fas export", "run": precision, "ms": seconds * 1e3, "peak MB": peak, "file MB": size}
-    fas.export(run, folder / "crops.onnx", crops_only=True)
+        yield {"job": "fas export", "precision": precision, "ms": taken * 1e3, "peak MB": peak, "file MB": size}
 
 
 def whole_processes(run: Path, folder: Path, rounds: int) -> Iterator[Row]:
     photo = write_photo(folder / "small.jpg", 640, 480)
-    commands: dict[str, tuple[Any, ...]] = {
-        "peer, onnxruntime": (PEER_PROCESS, folder / "crops.onnx"),
-        "run": (COMMAND, "predict", run),
-    }
-    commands |= {f"file, {name}": (COMMAND, "predict", folder / f"{name}.onnx") for name in PRECISIONS}
-    found = {name: np.median([process(*line, photo) for _ in range(rounds)], 0) for name, line in commands.items()}
-    for row in compared("one photo, as a whole process", {name: float(each[0]) for name, each in found.items()}):
-        yield row | {"peak MB": float(found[row["run"]][1])}
+    commands: dict[Entrant, tuple[object, ...]] = {Entrant("run", "auto"): (COMMAND, "predict", run)}
+    for each in PRECISIONS:
+        commands[Entrant("peer, onnxruntime", each)] = PEER_PROCESS, folder / f"peer-{each}.onnx"
+        commands[Entrant("file", each)] = COMMAND, "predict", folder / f"{each}.onnx"
+    times, peaks = {}, {}
+    for entrant, line in commands.items():
+        repeats = rounds if entrant.name == "file" else 1  # the others spend seconds on importing torch
+        times[entrant], peak = np.median([process(*line, photo) for _ in range(repeats)], 0).tolist()
+        peaks[entrant] = {"peak MB": peak}
+    return compared("one photo, as a whole process", times, peaks)
 
 
-def warm_predictions(run: Path, folder: Path, inputs: dict[str, Path], rounds: int) -> Iterator[Row]:
-    checkpoint, mtcnn = Checkpoint.read(run), MTCNN(min_face_size=24)
-    boxes_wide = checkpoint.crop.context if checkpoint.settings.view == "context" else 1
-    networks, side = peer_networks(folder / "crops.onnx")
-    detectors = {"run": fas.load(run, device="cpu"), "run, int8": fas.load(run, device="cpu", precision="int8")}
-    detectors |= {f"file, {name}": fas.load(folder / f"{name}.onnx") for name in PRECISIONS}
-
-    def peer(network: Network, path: Path) -> None:
-        crops = [plain_crop(mtcnn, image, boxes_wide, side) for image in plain_frames(path, checkpoint.crop.frames)]
-        network(np.stack(crops).transpose(0, 3, 1, 2).astype(np.float32) / 255)
+def warm_predictions(run: Path, folder: Path, script: Script, inputs: dict[str, Path], rounds: int) -> Iterator[Row]:
+    samples = np.concatenate(script.crops(write_video(folder / "samples.mp4", 640, 480, 4)))
+    quantise_for_openvino(folder / "peer-fp32.onnx", folder / "nncf.xml", samples)
+    usual = fas.load(run, device="cpu")
+    has_bf16 = usual.model.encoder.dtype == torch.bfloat16
+    detectors = {Entrant("run", "bf16" if has_bf16 else "fp32"): usual}
+    detectors[Entrant("run", "int8")] = fas.load(run, device="cpu", precision="int8")
+    detectors |= {Entrant("file", each): fas.load(folder / f"{each}.onnx") for each in PRECISIONS}
 
     for job, path in inputs.items():
         if any(detector.predict(path).score is None for detector in detectors.values()):
             raise SystemExit(f"{job} got no score")
-        jobs: dict[str, Job] = {name: partial(peer, network, path) for name, network in networks.items()}
-        jobs |= {name: partial(detector.predict, path) for name, detector in detectors.items()}
-        yield from compared(job, race(jobs, CPU, rounds))
+        crops = script.crops(path)
+        networks = peer_networks(folder, len(crops) > 1, has_bf16)
+        jobs: dict[Entrant, Job] = {each: partial(detector.predict, path) for each, detector in detectors.items()}
+        jobs |= {each: partial(script.judge, path, network, each == BATCHED) for each, network in networks.items()}
+        times = race(jobs, CPU, rounds if len(crops) > 1 else 3 * rounds, rest=0.05)
+        alone = {}
+        for peer in best_peers(times).values():
+            scoring = partial(script.score, crops, networks[peer], peer == BATCHED)
+            alone[peer] = {"model ms": min(seconds(scoring, CPU) for _ in range(2)) * 1e3}
+        yield from compared(job, times, alone)
 
 
 def detection() -> Iterator[Row]:
@@ -182,25 +199,26 @@ def detection() -> Iterator[Row]:
         start = time.process_time()
         for image in images:
             find(image)
-        times[name] = (time.process_time() - start) / len(images)
+        times[Entrant(name)] = (time.process_time() - start) / len(images)
     yield from compared("find faces in 640x480, CPU time", times)
 
 
 def preparation(folder: Path, rounds: int) -> Iterator[Row]:
-    """Twelve clips of different lengths. Ours writes two crops of each face, and the peer one."""
+    """Twelve clips, in a process for each CPU. Ours writes two crops of a face, the peer one."""
     (clips := folder / "clips/live").mkdir(parents=True)
     paths = [write_video(clips / f"{count}.mp4", 640, 480, count) for count in range(54, 66)]
-    mtcnn, crop = MTCNN(min_face_size=24), CropSettings()
+    crop = CropSettings()
 
     def peer() -> None:
-        for path in paths:
-            for number, image in enumerate(plain_frames(path, crop.frames)):
-                cv2.imwrite(str(folder / f"{path.stem}-{number}.png"), plain_crop(mtcnn, image, 1, crop.size))
+        with multiprocessing.get_context("fork").Pool(cpu_count(), torch.set_num_threads, (1,)) as pool:
+            pool.map(partial(write_crops, folder=folder, count=crop.frames, side=crop.size), paths, chunksize=1)
 
     def ours() -> None:
         fas.prepare(clips.parent, out=tempfile.mkdtemp(dir=folder))
 
-    yield from compared("prepare 12 clips of 2 s, 640x480", race({"peer": peer, "ours": ours}, CPU, rounds))
+    yield from compared(
+        "prepare 12 clips of 2 s, 640x480", race({Entrant("peer"): peer, Entrant("ours"): ours}, CPU, rounds)
+    )
 
 
 if __name__ == "__main__":
@@ -224,8 +242,9 @@ if __name__ == "__main__":
             inputs["a 1080p clip of 10 s"] = write_video(folder / "clip.mp4", 1920, 1080, 300)
         if inputs or "process" in given.jobs:
             rows += exports(given.run, folder)
+            script = write_models(given.run, folder)
         if "process" in given.jobs:
             rows += whole_processes(given.run, folder, given.rounds)
         if inputs:
-            rows += warm_predictions(given.run, folder, inputs, given.rounds)
+            rows += warm_predictions(given.run, folder, script, inputs, given.rounds)
     publish("media", rows, given)
