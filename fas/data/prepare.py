@@ -63,7 +63,7 @@ def prepare(
     """
     folder = Path(out).resolve()
     settings = crop if isinstance(crop, CropSettings) else from_dict(CropSettings, crop, "crop.")
-    options = source_settings(reading)
+    options = from_dict(SourceSettings, reading)
     if workers is not None and workers < 0:
         raise FasError(f"--workers must be 0 or more, not {workers}")
     if isinstance(source, str | os.PathLike):
@@ -97,12 +97,6 @@ def prepare(
         _remove_superseded(folder, earlier, samples, kept)
     log.info(f"{by_class(kept)} crops are in {folder}")
     return folder / MANIFEST
-
-
-def source_settings(keywords: Mapping[str, Any]) -> SourceSettings:
-    """From a function's keywords, where a folder may be given as text."""
-    root = keywords.get("root")
-    return from_dict(SourceSettings, {**keywords, "root": None if root is None else Path(root)})
 
 
 def _require_free(folder: Path) -> None:

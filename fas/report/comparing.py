@@ -7,7 +7,6 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from fas.data.prepare import source_settings
 from fas.errors import FasError, require_choice
 from fas.evaluation.metrics import Curve
 from fas.files import locked, require_replaceable, write_file
@@ -18,7 +17,8 @@ from fas.report import html, plots
 from fas.runs.checkpoint import Checkpoint
 from fas.runs.findings import Findings, new_findings
 from fas.runs.processes import choose_device
-from fas.settings.source import Level, Split
+from fas.settings.fields import from_dict
+from fas.settings.source import Level, SourceSettings, Split
 from fas.tables import write_table
 
 KIND = "comparison"
@@ -56,7 +56,7 @@ def compare(
         require_choice("level", level, ("video", "frame"))
     if data is None and (domain or split):
         raise FasError("--domain and --split choose rows of --data, so they need it")
-    source = source_settings(reading)
+    source = from_dict(SourceSettings, reading)
     files = {form: Path(out, f"comparison.{form}") for form in FORMS}
     for file in files.values():
         require_replaceable(file, KIND)

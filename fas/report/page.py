@@ -12,7 +12,6 @@ import yaml
 from matplotlib.figure import Figure
 
 from fas.data.dataset import manifest_file
-from fas.data.prepare import source_settings
 from fas.data.samples import Sample
 from fas.errors import FasError
 from fas.evaluation import summarise
@@ -30,7 +29,8 @@ from fas.runs.findings import Findings, new_findings, stored_findings
 from fas.runs.folder import TARGET_SCORES, VALIDATION_SCORES, read_log
 from fas.runs.processes import choose_device
 from fas.runs.scoring import at_level
-from fas.settings.source import Level, Split
+from fas.settings.fields import from_dict
+from fas.settings.source import Level, SourceSettings, Split
 from fas.settings.training import TrainSettings
 
 KIND = "report"
@@ -69,7 +69,7 @@ def write_report(
         raise FasError(f"{folder} is not a run folder")
     if data is None and (domain or split):
         raise FasError("--domain and --split choose rows of a manifest, so they need one")
-    source = source_settings(reading)
+    source = from_dict(SourceSettings, reading)
     checkpoint = Checkpoint.read(folder)
     path = Path(out) if out else folder / "report.html"
     require_distinct(path, *folder.glob("*.safetensors"), *([manifest_file(data)] if data else []))

@@ -10,7 +10,6 @@ import numpy as np
 from fas import evaluation
 from fas.data.dataset import Dataset, manifest_file, open_dataset
 from fas.data.identity import Match, Overlap, find_overlap, remember, warn_of_both_labels
-from fas.data.prepare import source_settings
 from fas.errors import FasError, require_choice
 from fas.evaluation import Calibration, Evaluation
 from fas.files import adopt, require_distinct, require_replaceable
@@ -20,7 +19,8 @@ from fas.runs.folder import TARGET_SCORES, VALIDATION_SCORES
 from fas.runs.processes import choose_device
 from fas.runs.scoring import at_level, score
 from fas.runs.seen import read_seen
-from fas.settings.source import Level, Split
+from fas.settings.fields import from_dict
+from fas.settings.source import Level, SourceSettings, Split
 
 PathLike = str | os.PathLike[str]
 SCORE_FILE = "score file"
@@ -128,7 +128,8 @@ def _is_format_1_score_file(path: Path) -> bool:
 
 
 def _open(checkpoint: Checkpoint, data: PathLike, reading: dict[str, Any]) -> Dataset:
-    return open_dataset([data], source_settings(reading), checkpoint.crop, checkpoint.settings.view, recrop=True)
+    source = from_dict(SourceSettings, reading)
+    return open_dataset([data], source, checkpoint.crop, checkpoint.settings.view, recrop=True)
 
 
 def _without_trained(data: Dataset, overlap: Overlap) -> Dataset:
