@@ -6,8 +6,7 @@ import logging
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import tyro
 
@@ -16,9 +15,6 @@ from fas.progress import show_notes
 from fas.settings.model import Kernels, Precision
 from fas.settings.source import SourceSettings
 from fas.threads import cpu_count
-
-if TYPE_CHECKING:
-    from fas.runs.detector import Detector
 
 WITHOUT_MODEL = ("prepare", "check", "metrics")
 
@@ -36,11 +32,6 @@ class Runtime:
     weights: str | None = None
     """A local file of the backbone's weights, instead of a download."""
 
-    def load(self, run: Path) -> "Detector":
-        from fas.runs.detector import load
-
-        return load(run, **dataclasses.asdict(self))
-
 
 # Groups of flags that take no prefix.
 Source = Annotated[SourceSettings, tyro.conf.arg(name="")]
@@ -51,8 +42,10 @@ def run(name: str, command: Callable[..., int | None], arguments: list[str]) -> 
     @functools.wraps(command)
     def start(*values: Any, **options: Any) -> int | None:
         show_notes(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
-        keep_freed_memory()
-        if _needs_torch(name, values):
+        needs_torch = _needs_torch(name, values)
+        if needs_torch or name != "predict":  # with an exported file it would only raise the peak
+            keep_freed_memory()
+        if needs_torch:
             import_for_good("fas.models")
             _follow_cpu_quota()
         if "settings" in options:
