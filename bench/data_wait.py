@@ -16,17 +16,19 @@ from fas.memory import keep_freed_memory
 from fas.runs.scoring import default_workers
 from fas.settings.training import TrainSettings
 from fas.training.batches import Sampler
-from fas.training.step import EAGER_STEPS, Step
+from fas.training.resident import resident_batches
+from fas.training.step import Step
+
+WARM_UP = 4  # steps
 
 
 def waiting(folder: Path, device: torch.device) -> Iterator[Row]:
     sampler = Sampler(read_manifest(write_simulated_data(folder / "frames")), TrainSettings(batch_size=16))
     for name, steps in (("tiny", 20), ("base", 4)):
         step = Step(ours(name, device), sampler.layout, lr=1e-4)
-        batches = sampler.batches(
-            range(EAGER_STEPS + 1 + steps), (224, 224), default_workers(device), device.type == "cuda"
-        )
-        for _ in range(EAGER_STEPS + 1):
+        job = range(WARM_UP + steps), (224, 224), default_workers(device)
+        batches = resident_batches(sampler, *job, device) if device.type == "cuda" else sampler.batches(*job, pin=False)
+        for _ in range(WARM_UP):
             step(next(batches))
         waited, start = 0.0, time.perf_counter()
         for _ in range(steps):

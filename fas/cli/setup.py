@@ -47,6 +47,7 @@ def doctor() -> int:
 
     from fas.models.precision import compute_dtype, has_int8
     from fas.ops.backends import select
+    from fas.runs import cards
 
     print(f"fas {fas.__version__}, torch {torch.__version__}, {torch.get_num_threads()} threads")
     cpu = torch.device("cpu")
@@ -60,6 +61,9 @@ def doctor() -> int:
         failed |= is_fault
     print_table(rows)
     for device in (cpu, *gpus):
+        if device.type == "cuda" and cards.obstacle(device.index):
+            print(f"auto does not use {device}")
+            continue
         dtype = compute_dtype("auto", device)
         if device.type == "cuda":
             remark = torch.cuda.get_device_name(device)
@@ -72,15 +76,22 @@ def doctor() -> int:
 
 def _examine(backend: str, device: "torch.device") -> tuple[str, bool]:
     """Its state, and whether that is a fault. Only the CPU's kernels must be there."""
-    from fas.ops import native
-    from fas.ops.backends import check, obstacle
+    import torch
 
-    reason = obstacle(backend, device)
-    if reason:
+    from fas.ops import native
+    from fas.ops.backends import check, obstacle, unsupported
+    from fas.runs import cards
+
+    if reason := obstacle(backend, device):
         return f"unavailable: {reason}", backend == "cpp"
+    on_gpu = device.type == "cuda"
+    if on_gpu and (reason := cards.obstacle(device.index) or unsupported(backend, device)):
+        return f"unsupported: {reason}", False
     result = check(backend, device)
+    if not result.ran and on_gpu and torch.version.hip:
+        return f"unsupported on this ROCm: {result.fault}", False
     if result.fault:
-        return f"WRONG: {result.fault}", True
+        return f"{'WRONG' if result.ran else 'FAILS TO RUN'}: {result.fault}", True
     state = f"agrees with the reference to {result.error:.1e}"
     if backend == "cpp":
         state += f", using {native.cpu_module().__name__.rpartition('.')[2]}"

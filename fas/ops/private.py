@@ -152,3 +152,20 @@ def onednn_product_of_codes(codes: Tensor, packed: Tensor) -> Tensor:
     return torch.ops.onednn.qlinear_pointwise.default(
         codes, 1.0, 0, packed, scale, zero_point, None, 1.0, 0, torch.float32, "none", [], ""
     )
+
+
+# GPUs.
+
+
+def abandon_pool(device: torch.device, pool: tuple[int, int]) -> None:
+    """After a failed capture, stops the allocator serving it and frees its memory, unless torch has done so."""
+    try:
+        torch._C._cuda_endAllocateToPool(device.index, pool)
+    except RuntimeError:
+        return
+    torch._C._cuda_releasePool(device.index, pool)
+
+
+def lerp_all(tensors: list[Tensor], ends: list[Tensor], weight: float) -> None:
+    """In place. On a GPU, in a few launches instead of one for each tensor."""
+    torch._foreach_lerp_(tensors, ends, weight)

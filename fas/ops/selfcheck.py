@@ -1,14 +1,14 @@
 """Compares a backend with the float64 reference on small inputs: for `auto` and `fas doctor`."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-# Of the largest value. Both lie well above rounding and well below any fault; tf32 fails the first.
-TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 3e-2}
+# Of the largest value. All lie well above rounding and well below any fault; tf32 fails the first.
+TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 3e-2, torch.float16: 5e-3}
 
 
 @dataclass(frozen=True)
@@ -25,35 +25,48 @@ CASES: dict[str, Case] = {}  # each operation's module adds its own
 class Result:
     error: float  # the largest in fp32, relative to the largest value
     fault: str | None = None
+    ran: bool = True  # or else the fault is an exception
 
 
-def compare(backend: str, operations: Collection[str], device: torch.device) -> Result:
+def describe(error: Exception) -> str:
+    """In a line. A compiler's message quotes the source first, and ends with what is wrong."""
+    lines = str(error).strip().splitlines() or [""]
+    return f"{type(error).__name__}: {lines[0 if isinstance(error, RuntimeError) else -1].strip()}"
+
+
+def compare(
+    backend: str, operations: Collection[str], device: torch.device, dtypes: Sequence[torch.dtype] | None = None
+) -> Result:
+    if dtypes is None:
+        has_bf16 = device.type != "cuda" or torch.cuda.get_device_capability(device) >= (8, 0)
+        dtypes = [dtype for dtype in TOLERANCES if has_bf16 or dtype is not torch.bfloat16]
     # A new thread has none of the caller's autocast, no_grad, checkpointing or tracing state.
     with ThreadPoolExecutor(1) as pool:
-        return pool.submit(_compare, backend, operations, device).result()
+        return pool.submit(_judge, _errors(backend, operations, device, dtypes)).result()
 
 
-def _compare(backend: str, operations: Collection[str], device: torch.device) -> Result:
+def _judge(errors: Iterator[tuple[str, torch.dtype, float]]) -> Result:
     worst = 0.0
     try:
-        for name, dtype, error in _errors(backend, operations, device):
+        for name, dtype, error in errors:
             if not error <= TOLERANCES[dtype]:
                 return Result(error, f"{name} in {dtype} differs from the reference by {error:.1e}")
             worst = max(worst, error if dtype is torch.float32 else 0.0)
+    except torch.OutOfMemoryError:  # no fault of the backend's
+        raise
     except Exception as error:  # a driver or compiler can fail in any way
-        return Result(float("nan"), f"{type(error).__name__}: {error}")
+        return Result(float("nan"), describe(error), ran=False)
     return Result(worst)
 
 
 def _errors(
-    backend: str, operations: Collection[str], device: torch.device
+    backend: str, operations: Collection[str], device: torch.device, dtypes: Sequence[torch.dtype]
 ) -> Iterator[tuple[str, torch.dtype, float]]:
     generator = torch.Generator().manual_seed(0)
-    native_bf16 = device.type != "cuda" or torch.cuda.get_device_capability(device) >= (8, 0)
     for name, case in CASES.items():
         if case.operation not in operations:
             continue
-        for dtype in TOLERANCES if native_bf16 else [torch.float32]:
+        for dtype in dtypes:
             inputs = [
                 torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu") / 3 for shape in case.shapes
             ]
@@ -69,4 +82,6 @@ def _run(function: Callable[..., Tensor], inputs: list[Tensor], backend: str) ->
     output = function(*inputs, kernels=backend)
     # Uneven, and exact in every type.
     upstream = (torch.arange(output.numel(), device=output.device) % 7 + 1).view(output.shape).to(output.dtype)
+    if not output.dim():  # a loss, which training scales too, or its gradient would underflow in fp16
+        upstream = upstream * 1024
     return [output.detach(), *torch.autograd.grad(output, inputs, upstream)]

@@ -17,6 +17,7 @@ from fas.errors import FasError
 from fas.files import locked, replacing, require_replaceable
 from fas.models import build_model
 from fas.models.base import Model
+from fas.runs.cards import explaining_memory
 from fas.runs.folder import BACKBONE, MODEL, STATE, read_tensors, write_tensors
 from fas.settings.crop import CropSettings
 from fas.settings.fields import from_dict
@@ -94,7 +95,8 @@ class Checkpoint:
     def build(self, kernels: str, precision: str, device: torch.device, weights: str | None = None) -> Model:
         """The model, ready to score. `weights` is a local file of the backbone's."""
         settings = dataclasses.replace(self.settings, weights=weights or self.local_weights())
-        with torch.random.fork_rng([]):
+        # Weights that are made in inference mode cannot be written to outside it, as the first batch's check does.
+        with torch.random.fork_rng([]), torch.inference_mode(False), explaining_memory(device):
             model = build_model(settings, kernels, precision, device)
         self.load_into(model)
         return model.eval()

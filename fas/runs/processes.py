@@ -1,5 +1,6 @@
 """The processes that work together under torchrun, and their devices."""
 
+import functools
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,8 +9,11 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from fas.errors import FasError
+from fas.progress import log
+from fas.runs import cards
 
 Value = TypeVar("Value")
 
@@ -17,7 +21,7 @@ Value = TypeVar("Value")
 def choose_device(name: str) -> torch.device:
     """Under torchrun, each process takes the GPU of its local rank."""
     if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
+        name = _automatic_device()
     try:
         device = torch.device(name)
     except RuntimeError:
@@ -27,7 +31,25 @@ def choose_device(name: str) -> torch.device:
     index = int(os.environ.get("LOCAL_RANK", 0)) if device.index is None else device.index
     if device.type != "cuda" or index >= torch.cuda.device_count():
         raise FasError(f"--device {name} is not available: torch sees {torch.cuda.device_count()} CUDA devices")
+    if reason := cards.obstacle(index):
+        raise FasError(f"--device cuda:{index} cannot run: {reason}")
     return torch.device("cuda", index)
+
+
+def _automatic_device() -> str:
+    obstacles = [
+        cards.obstacle(index) for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0)
+    ]
+    if None in obstacles:
+        return "cuda" if "LOCAL_RANK" in os.environ else f"cuda:{obstacles.index(None)}"
+    if obstacles:
+        _warn_once(f"Running on the CPU: {obstacles[0]}")
+    return "cpu"
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    log.warning(message)
 
 
 @dataclass(frozen=True)
@@ -48,6 +70,15 @@ class Ranks:
         values: list[Any] = [None] * self.size
         dist.all_gather_object(values, value)
         return values
+
+    def mean(self, tensors: list[Tensor]) -> list[Tensor]:
+        """Of each tensor over the ranks, in one exchange that the host does not wait for."""
+        if self.size == 1:
+            return tensors
+        joined = torch.cat([tensor.flatten() for tensor in tensors]).div_(self.size)
+        dist.all_reduce(joined)
+        pieces = joined.split([tensor.numel() for tensor in tensors])
+        return [piece.view(tensor.shape) for piece, tensor in zip(pieces, tensors, strict=True)]
 
 
 @contextmanager

@@ -12,6 +12,7 @@ from fas.faces.finding import load_detector, look_at_still
 from fas.media.stills import Still, model_input
 from fas.progress import log
 from fas.runs.checkpoint import Checkpoint
+from fas.runs.inference import Inference
 from fas.runs.processes import choose_device
 from fas.runs.scorer import Scorer, Seen, SeenFace
 from fas.runs.scoring import batch_size, margins
@@ -29,6 +30,7 @@ class RunScorer(Scorer):
         self.rules = checkpoint.settings.decision
         self.threshold = checkpoint.threshold
         self.model = checkpoint.build(kernels, precision, choose_device(device), weights)
+        self.inference = Inference(self.model)
         self.batch = batch_size(self.model.device)
         self.searchers = min(torch.get_num_threads(), self.batch)
         load_detector(self.crop)
@@ -56,5 +58,5 @@ class RunScorer(Scorer):
         found = []
         for start in range(0, len(faces), self.batch):
             images = np.stack([face.material for face in faces[start : start + self.batch]])
-            found += margins(self.model, torch.from_numpy(images)).tolist()
+            found += margins(self.inference, torch.from_numpy(images)).tolist()
         return found

@@ -1,6 +1,7 @@
 """Runs a model over face crops."""
 
 import functools
+import os
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -15,15 +16,22 @@ from fas.evaluation.scores import Scores
 from fas.models.base import Model
 from fas.progress import progress_bar
 from fas.runs.decision import decide_clip, decide_frame
-from fas.runs.inputs import as_floats, load_crops
+from fas.runs.inference import Inference
+from fas.runs.inputs import load_crops
 from fas.runs.processes import Ranks
 from fas.settings.crop import DecisionSettings, View
 from fas.settings.source import Level
-from fas.threads import prefetched
+from fas.threads import cpu_count, prefetched
+
+MOST_WORKERS = 16
 
 
 def default_workers(device: torch.device) -> int:
-    return 1 if device.type == "cpu" else 8
+    """Threads that decode images. A GPU leaves them this process's share of the processors, but for one."""
+    if device.type == "cpu":
+        return 1
+    share = cpu_count() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    return max(2, min(share - 1, MOST_WORKERS))
 
 
 def batch_size(device: torch.device) -> int:
@@ -31,11 +39,11 @@ def batch_size(device: torch.device) -> int:
     return 16 if device.type == "cpu" else 128
 
 
-@torch.no_grad()
-def margins(model: Model, images: Tensor) -> np.ndarray:
+def margins(model: Model | Inference, images: Tensor) -> np.ndarray:
     """[B, H, W, 3] bytes to the attack logit less the bona fide one."""
-    logits = model(as_floats(images.to(model.device, non_blocking=True))).double()
-    found = (logits[:, 1] - logits[:, 0]).cpu().numpy()
+    inference = model if isinstance(model, Inference) else Inference(model)
+    logits = inference(images).double()
+    found = (logits[:, 1] - logits[:, 0]).numpy()
     if not np.isfinite(found).all():  # a NaN score would compare as below any threshold
         raise FasError("the model's output is not finite. If it runs in fp16, try --precision bf16 or fp32")
     return found
@@ -101,11 +109,12 @@ def _crop_margins(model: Model, paths: Sequence[str], ranks: Ranks | None) -> np
     own = paths[ranks.rank :: ranks.size] if ranks else paths
     size = batch_size(model.device)
     batches = (own[start : start + size] for start in range(0, len(own), size))
-    load = functools.partial(load_crops, size=model.encoder.image_size)
+    load = functools.partial(load_crops, size=model.encoder.image_size, pin=model.device.type == "cuda")
+    inference = Inference(model)
     found = [np.zeros(0)]
     with progress_bar("Scoring", len(own), "images") as advance:
         for images in prefetched(load, batches, default_workers(model.device)):
-            found.append(margins(model, images))
+            found.append(margins(inference, images))
             advance(len(images))
     if not ranks:
         return np.concatenate(found)

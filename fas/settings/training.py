@@ -57,11 +57,11 @@ class TrainSettings(ModelSettings):
     kernels: Kernels = "auto"
     """The backend of the fused operations."""
     precision: Precision = "auto"
-    """Type of the frozen backbone's products."""
+    """Type of the frozen backbone's products. int8 is for x86 CPUs."""
     device: str = "auto"
     """cpu, cuda, cuda:1 and so on. By default a GPU if there is one."""
     workers: int | None = within(0, 256, None)
-    """Threads that load images. With None, 1 on a CPU and 8 on a GPU."""
+    """Threads that load images. With None, 1 on a CPU, and up to 16 on a GPU."""
     tensorboard: bool = False
     """Also log to RUN/tensorboard."""
 

@@ -1,5 +1,6 @@
 """Fits a model's readout on balanced batches of the training crops."""
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -10,7 +11,7 @@ from fas.data.samples import Sample
 from fas.data.splits import cells
 from fas.models.base import Model
 from fas.progress import progress_bar
-from fas.runs.inputs import as_floats
+from fas.runs.inference import Inference
 from fas.runs.processes import Ranks
 from fas.runs.scoring import batch_size, default_workers
 from fas.settings.training import TrainSettings
@@ -32,11 +33,11 @@ def fit_readout(model: Model, training: Sequence[Sample], settings: TrainSetting
     plain = replace(settings, batch_size=size, accumulate=1, close_ups=0.0, min_crop=1.0)
     sampler = Sampler(training, plain, ranks.rank, ranks.size)
     steps = range(math.ceil(wanted / (sampler.size * ranks.size)))
+    inference = Inference(model, functools.partial(model.readout.features, model.encoder))
     features = []
     with progress_bar("Fitting the readout", len(steps), "batches") as advance:
         for batch in sampler.batches(steps, model.encoder.image_size, default_workers(model.device), pin=False):
-            images = as_floats(batch.images[0].to(model.device), batch.views[0].to(model.device))
-            features.append(model.readout.features(model.encoder, images).cpu())
+            features.append(inference(batch.images[0], batch.views[0]))
             advance()
     everyone = torch.cat(ranks.gather(torch.cat(features)))
     model.readout.fit(everyone, sampler.layout.labels.repeat(len(steps) * ranks.size))

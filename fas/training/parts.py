@@ -61,7 +61,6 @@ class Parts:
     schedule: Schedule | None = None
     augment: Augment | None = None
     weight_decay: float = 0.0
-    built_in: bool = True  # so nothing in it waits for the host, and a CUDA graph can hold it
 
     @classmethod
     def of(cls, settings: TrainSettings, functions: Mapping[str, Any]) -> "Parts":
@@ -75,20 +74,12 @@ class Parts:
             if name not in table:
                 raise FasError(f"unknown {setting} {name!r}. {suggestion(name, table)}")
             parts[setting] = table[name]
-        return cls(**parts, weight_decay=settings.weight_decay, built_in=not functions)
+        return cls(**parts, weight_decay=settings.weight_decay)
 
-    @property
-    def capturable(self) -> bool:
-        return self.built_in and self.optimizer in (torch.optim.Adam, torch.optim.AdamW)
-
-    def make_optimizer(self, parameters: list[nn.Parameter], lr: float, captured: bool) -> torch.optim.Optimizer:
+    def make_optimizer(self, parameters: list[nn.Parameter], lr: float) -> torch.optim.Optimizer:
         options: dict[str, Any] = {"lr": lr}
         if self.optimizer in OPTIMIZERS.values():
             options |= {"fused": True, "weight_decay": self.weight_decay}
         elif self.weight_decay:
             options["weight_decay"] = self.weight_decay
-        if captured:
-            options["capturable"] = True
-            if self.schedule:  # a replayed graph reads the rate from memory
-                options["lr"] = torch.tensor(lr, device=parameters[0].device)
         return self.optimizer(parameters, **options)

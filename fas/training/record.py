@@ -46,6 +46,7 @@ class Progress:
     scaler: dict[str, Any] = field(default_factory=dict)
     optimizer: dict[str, Any] = field(default_factory=dict)  # its plain numbers
     watched: list[list[float]] = field(default_factory=list)  # the target's EER and AUC at each validation
+    dtype: str | None = None  # of the latest step, since `auto` means another on another device
     began_in_format: int = 2  # format 1 split and recognised its data by paths
 
 

@@ -1,5 +1,6 @@
-"""One optimiser step, from bytes to updated weights. Nothing in it waits for a GPU."""
+"""One optimiser step, from bytes to updated weights. After the first, nothing in it waits for a GPU."""
 
+import inspect
 from contextlib import nullcontext
 from typing import Any
 
@@ -9,11 +10,16 @@ from torch.nn.parallel import DistributedDataParallel
 
 from fas.errors import FasError
 from fas.models.base import Batch, Model
+from fas.runs import cards
+from fas.runs.first_batch import check_and_capture
+from fas.runs.graphs import Graph, Outputs
 from fas.runs.inputs import as_floats
+from fas.runs.processes import Ranks
 from fas.training.batches import BatchLayout, StoredBatch
-from fas.training.parts import Parts
+from fas.training.parts import AUGMENTATIONS, Parts
 
-EAGER_STEPS = 3  # before a capture: they compile the kernels and create the optimiser's state
+TERM, GRADIENT = "the loss term ", "the gradient of "  # begin the names of a pass's outputs
+CHECKED_SCALE = 256.0  # of the loss in fp16. The scaler begins far higher, and expects the first steps to overflow
 
 
 class _Losses(nn.Module):
@@ -27,73 +33,107 @@ class _Losses(nn.Module):
         return self.model.losses(batch)
 
 
+def _distributed(losses: nn.Module) -> DistributedDataParallel:
+    """The last adapter's patch path reaches no loss, so some parameters are unused."""
+    is_renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters  # in torch 2.13
+    buffers: dict[str, Any] = {"forward_sync_buffers" if is_renamed else "broadcast_buffers": False}
+    return DistributedDataParallel(losses, find_unused_parameters=True, init_sync=False, **buffers)
+
+
 class Step:
     """Call it with a batch to get the method's loss terms, as one tensor on the device, in the order of `terms`.
 
-    On one GPU with fused kernels, the whole step is captured as a CUDA graph and replayed.
+    On a GPU the first call checks the kernels, and captures the forward and backward passes as a CUDA graph. The
+    optimiser and the exchange between ranks stay outside it, so a replay changes no weight, and can be checked too.
     """
 
     def __init__(
-        self, model: Model, layout: BatchLayout, lr: float, parts: Parts | None = None, distributed: bool = False
+        self, model: Model, layout: BatchLayout, lr: float, parts: Parts | None = None, ranks: Ranks = Ranks()
     ) -> None:
-        device = model.device
         self.model = model
-        self.layout = layout.to(device)
-        self.lr = lr
+        self.layout = layout.to(model.device)
         self.parts = parts or Parts()
+        self.ranks = ranks
         self.parameters = model.trainable()
         self.terms: list[str] = []
-        self.graphed = device.type == "cuda" and model.encoder.is_fused() and self.parts.capturable and not distributed
-        self.optimizer = self.parts.make_optimizer(list(self.parameters.values()), lr, self.graphed)
+        self.optimizer = self.parts.make_optimizer(list(self.parameters.values()), lr)
         self.peak_rates = [float(group["lr"]) for group in self.optimizer.param_groups]
-        self.scaler = torch.amp.GradScaler(device.type, enabled=model.encoder.dtype is torch.float16)
-        self.distributed = distributed
-        self.losses: Any = _Losses(model)
-        if distributed:  # The last adapter's patch path reaches no loss, so some parameters are unused.
-            self.losses = DistributedDataParallel(
-                self.losses, broadcast_buffers=False, find_unused_parameters=True, init_sync=False
-            )
-        self.calls = 0
-        self.graph: tuple[torch.cuda.CUDAGraph, StoredBatch, Tensor] | None = None
+        self.scaler = torch.amp.GradScaler(model.device.type, enabled=model.encoder.dtype is torch.float16)
+        self.one = torch.ones((), dtype=torch.float32, device=model.device)
+        self.losses: nn.Module = _Losses(model)
+        self.graph: Graph | None = None
+        self.has_begun = False
+
+    @property
+    def graphed(self) -> bool:
+        return self.graph is not None
 
     def follow_schedule(self, step: int, steps: int) -> None:
         if not self.parts.schedule:
             return
         factor = self.parts.schedule(step, steps)
         for group, peak in zip(self.optimizer.param_groups, self.peak_rates, strict=True):
-            if isinstance(group["lr"], Tensor):
-                group["lr"].fill_(peak * factor)
-            else:
-                group["lr"] = peak * factor
+            group["lr"] = peak * factor
 
     def __call__(self, batch: StoredBatch) -> Tensor:
         if not self.model.training:
             self.model.train()
-        self.calls += 1
-        if self.graph:
-            graph, inputs, losses = self.graph
-            for into, value in zip(inputs, batch, strict=True):
-                into.copy_(value, non_blocking=True)
-            graph.replay()
-            return losses.clone()
-        inputs = StoredBatch(*(value.to(self.model.device, non_blocking=True, copy=self.graphed) for value in batch))
-        if not self.graphed:
-            return self.run(inputs)
-        return self._warm_up(inputs) if self.calls <= EAGER_STEPS else self._capture(inputs)
+        batch = StoredBatch(*(value.to(self.model.device, non_blocking=True) for value in batch))
+        if not self.has_begun:
+            self._begin(batch)
+        return self._replay(self.graph, batch) if self.graph else self.run(batch)
+
+    def _begin(self, batch: StoredBatch) -> None:
+        if cards.is_gpu(self.model.device):
+            scale = self.one * (CHECKED_SCALE if self.scaler.is_enabled() else 1.0)
+            self.graph = check_and_capture(self.model, self._passes, [*batch, scale], self._suits_a_graph())
+        if not all(self.ranks.gather(self.graphed)):  # all ranks must exchange their gradients in the same way
+            self.graph = None
+        if self.ranks.size > 1 and not self.graph:
+            self.losses = _distributed(self.losses)
+        self.has_begun = True
+
+    def _suits_a_graph(self) -> bool:
+        encoder = self.model.encoder
+        saves_the_generator = encoder.checkpointing and not encoder.is_fused()
+        return self.parts.augment in AUGMENTATIONS.values() and not saves_the_generator
 
     def run(self, batch: StoredBatch) -> Tensor:
-        self.optimizer.zero_grad()
-        passes = len(batch.images)
-        shares = []
-        for number, (images, views) in enumerate(zip(batch.images, batch.views, strict=True)):
-            more_follow = number < passes - 1
-            with self.losses.no_sync() if self.distributed and more_follow else nullcontext():
-                share = self._terms(as_floats(images, views)) / passes
-                self.scaler.scale(share.sum()).backward()
-            shares.append(share.detach())
+        """An eager step, on a batch that is on the device."""
+        with cards.exact_convolutions(self.model.device, self.model.encoder.dtype):
+            outputs = self._passes(batch.images, batch.views, self.scaler.scale(self.one))
+        return self._update(outputs)
+
+    def _replay(self, graph: Graph, batch: StoredBatch) -> Tensor:
+        outputs = graph(batch.images, batch.views, self.scaler.scale(self.one))
+        reached = {name: parameter for name, parameter in self.parameters.items() if GRADIENT + name in outputs}
+        gradients = self.ranks.mean([outputs[GRADIENT + name] for name in reached])
+        for parameter, gradient in zip(reached.values(), gradients, strict=True):
+            parameter.grad = gradient
+        return self._update(outputs)
+
+    def _update(self, outputs: Outputs) -> Tensor:
         self.scaler.step(self.optimizer)
         self.scaler.update()
-        return torch.stack(shares).sum(0)
+        return torch.stack([outputs[TERM + name] for name in self.terms])
+
+    def _passes(self, images: Tensor, views: Tensor, scale: Tensor) -> Outputs:
+        """The loss terms, and the gradients of their sum times `scale`, which are also left on the parameters."""
+        for parameter in self.parameters.values():
+            parameter.grad = None
+        passes = len(images)
+        shares = []
+        for number in range(passes):
+            holds_back = isinstance(self.losses, DistributedDataParallel) and number < passes - 1
+            with self.losses.no_sync() if holds_back else nullcontext():  # type: ignore[operator]
+                share = self._terms(as_floats(images[number], views[number])) / passes
+                (share.sum() * scale).backward()
+            shares.append(share.detach())
+        outputs = {TERM + name: term for name, term in zip(self.terms, torch.stack(shares).sum(0), strict=True)}
+        for name, parameter in self.parameters.items():
+            if parameter.grad is not None:
+                outputs[GRADIENT + name] = parameter.grad
+        return outputs
 
     def _terms(self, images: Tensor) -> Tensor:
         if self.parts.augment:
@@ -106,26 +146,6 @@ class Step:
                 f"These are {', '.join(f'{name} {list(term.shape)}' for name, term in terms.items())}"
             )
         return torch.stack([terms[name].float() for name in self.terms])
-
-    def _warm_up(self, inputs: StoredBatch) -> Tensor:
-        """On a side stream, as torch asks of the steps before a capture."""
-        if self.calls == 1:
-            self.stream = torch.cuda.Stream()
-        self.stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(self.stream):
-            losses = self.run(inputs)
-        self.stream.synchronize()
-        return losses
-
-    def _capture(self, inputs: StoredBatch) -> Tensor:
-        graph = torch.cuda.CUDAGraph()
-        self.optimizer.zero_grad()
-        # thread_local: the loader's threads go on pinning memory meanwhile.
-        with torch.cuda.graph(graph, stream=self.stream, capture_error_mode="thread_local"):
-            losses = self.run(inputs)
-        self.graph = graph, inputs, losses
-        graph.replay()  # a capture computes nothing
-        return losses.clone()
 
     def optimizer_state(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
         """Its tensors and its plain numbers, each under PARAMETER/KEY."""

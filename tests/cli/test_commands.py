@@ -44,7 +44,7 @@ def test_a_typo_gets_the_nearest_name(crops, tmp_path):
         (["--device", "gpu"], "--device must be"),
         (["--device", "cuda:99"], "not available"),
         (["--kernels", "cuda"], "kernels='cuda' cannot run"),
-        (["--precision", "int8"], "int8"),
+        (["--precision", "int8", "--kernels", "reference"], "int8"),
         (["--image-size", 40], "multiple of"),
         (["--config", "missing.yaml"], "cannot read missing.yaml"),
     ],

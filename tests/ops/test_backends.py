@@ -1,3 +1,4 @@
+import logging
 import os
 import subprocess
 import sys
@@ -71,17 +72,20 @@ def test_the_check_finds_a_wrong_gradient(monkeypatch):
 
 @pytest.fixture
 def pretend_gpu(monkeypatch):
-    """A GPU on which Triton's kernels are wrong. Yields the backends that have been checked."""
+    """A GPU on which Triton's kernels are wrong. Yields the backends and types that have been checked."""
     checked = []
 
-    def check(name, device):
-        checked.append(name)
+    def check(name, device, dtypes):
+        checked.append((name, *dtypes))
         return selfcheck.Result(1.0, "it differs" if name == "triton" else None)
 
     monkeypatch.setattr(backends, "check", check)
     monkeypatch.setattr(backends, "obstacle", lambda *_: None)
     monkeypatch.setattr(backends, "_chosen", {})
-    monkeypatch.setattr(backends, "_trusted", {})
+    monkeypatch.setattr(backends, "_agreeing", set())
+    monkeypatch.setattr(backends, "_passed_over", set())
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda _: None)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
     return checked
 
@@ -89,9 +93,9 @@ def pretend_gpu(monkeypatch):
 def test_auto_passes_over_a_wrong_gpu_backend_with_one_warning(pretend_gpu):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        chosen = [backends.select("auto", GPU, dtype) for dtype in (torch.float32, torch.bfloat16, torch.float32)]
+        chosen = [backends.select("auto", GPU, dtype) for dtype in (torch.float32, torch.float16, torch.float32)]
     assert chosen == ["cuda"] * 3
-    assert pretend_gpu == ["triton", "cuda"]
+    assert pretend_gpu == [("triton", torch.float32), ("cuda", torch.float32), ("cuda", torch.float16)]
     assert [str(w.message) for w in caught] == ["fas is passing over its triton kernels on cuda:0: it differs"]
 
 
@@ -102,3 +106,28 @@ def test_auto_checks_nothing_inside_a_graph_capture(pretend_gpu, monkeypatch):
     assert not pretend_gpu
     with pytest.warns(UserWarning, match="passing over"):
         assert backends.select("auto", GPU, torch.float32) == "cuda"
+
+
+def test_auto_does_not_try_triton_on_an_older_card(pretend_gpu, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (7, 5))
+    assert backends.select("auto", GPU, torch.float16) == "cuda"
+    assert pretend_gpu == [("cuda", torch.float16)]
+
+
+def test_a_fault_that_ends_the_gpus_context_names_the_way_round(pretend_gpu, monkeypatch):
+    def synchronize(_):
+        raise RuntimeError("CUDA error: an illegal memory access was encountered")
+
+    monkeypatch.setattr(torch.cuda, "synchronize", synchronize)
+    with pytest.raises(FasError, match=r"stopped working after the triton kernels .* --kernels reference"):
+        backends.select("auto", GPU, torch.float32)
+
+
+def test_triton_says_once_that_it_is_compiling(pretend_gpu, monkeypatch, caplog):
+    backends._announce.cache_clear()
+    monkeypatch.setattr(backends, "log", logging.getLogger("elsewhere"))
+    with caplog.at_level(logging.INFO):
+        for kernels in ("triton", "cuda"):
+            for dtype in (torch.float32, torch.bfloat16):
+                backends.select(kernels, GPU, dtype)
+    assert [message.partition(".")[0] for message in caplog.messages] == ["Compiling the triton kernels for cuda:0"]

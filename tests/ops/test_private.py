@@ -120,3 +120,15 @@ def test_asking_for_an_address_is_no_write():
     address = weight.data_ptr()
     assert private.watch(weight)
     assert private.memory_address(weight[1:]) == address and private.is_unwritten(weight)
+
+
+def test_lerping_many_tensors():
+    tensors = [torch.zeros(2), torch.ones(3)]
+    private.lerp_all(tensors, [torch.full((2,), 4.0), torch.full((3,), 5.0)], 0.25)
+    assert [tensor.tolist() for tensor in tensors] == [[1, 1], [2, 2, 2]]
+
+
+@pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="needs a build of torch for CUDA")
+def test_a_graphs_pool_can_be_abandoned():
+    """tests/training/test_first_batch.py calls these on a GPU."""
+    assert callable(torch._C._cuda_endAllocateToPool) and callable(torch._C._cuda_releasePool)

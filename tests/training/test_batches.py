@@ -6,11 +6,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fas import FasError
+from fas.data.manifest import read_manifest
 from fas.data.samples import Sample
 from fas.data.splits import cells, split_source
 from fas.runs.inputs import as_floats
 from fas.settings.training import TrainSettings
+from fas.training import resident
 from fas.training.batches import Sampler
+from tests.conftest import HAS_GPU
+from tests.support import write_dataset
 
 SIZES = {("a", 0): 7, ("a", 1): 30, ("b", 0): 4, ("b", 1): 9, ("c", 1): 5}
 SAMPLES = [
@@ -38,6 +42,23 @@ def test_ranks_and_passes_share_out_one_larger_batch():
         == whole
         == Counter(Sampler(SAMPLES, TrainSettings(batch_size=20, accumulate=2)).samples(6))
     )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("room", [0, 5, 1000])
+def test_resident_crops_give_the_same_batches_and_are_decoded_once(tmp_path, monkeypatch, room):
+    device = torch.device("cuda", 0) if HAS_GPU else torch.device("cpu")
+    assert not HAS_GPU or resident.spare_bytes(device) < torch.cuda.mem_get_info(device)[0]
+    samples = read_manifest(write_dataset(tmp_path, "ab", subjects=2, frames=1))
+    sampler, steps = Sampler(samples, TrainSettings(batch_size=24, accumulate=2)), range(3, 8)
+    load, loads = resident.load_crops, []
+    monkeypatch.setattr(resident, "load_crops", lambda paths, *rest: loads.append(paths) or load(paths, *rest))
+    monkeypatch.setattr(resident, "spare_bytes", lambda _: room * 8 * 8 * 3)
+    found = list(resident.resident_batches(sampler, steps, (8, 8), 3, device))
+    expected = list(sampler.batches(steps, (8, 8), 0, pin=False))
+    torch.testing.assert_close(found, expected, rtol=0, atol=0, check_device=False)
+    decoded = Counter(path for paths in loads for path in paths)
+    assert list(decoded.values()).count(1) == min(room, len(samples))
 
 
 def test_views_flip_and_stay_inside_the_image():

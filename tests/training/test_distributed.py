@@ -1,8 +1,10 @@
 """Two real processes under torchrun."""
 
 import os
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -15,23 +17,38 @@ from tests.support import QUICK, fas_command, stored
 SPY = """
 import os, sys, torch, fas.cli
 from fas.training.step import Step
-run, seen = Step.run, {}
+if os.environ["REPLAYING"] and "RANK" in os.environ:
+    from tests.training import stand_in
+    stand_in.install(setattr)
+    os.environ["FAS_CUDA_GRAPHS"] = str(int(os.environ["RANK"] in os.environ["REPLAYING"]))
+call, seen = Step.__call__, {}
 def spy(self, batch):
-    losses = run(self, batch)
+    losses = call(self, batch)
+    seen["graphed"] = self.graphed
     gradients = {n: p.grad for n, p in self.parameters.items() if p.grad is not None}
     seen.setdefault("gradients", {n: gradient.clone() for n, gradient in gradients.items() if gradient.any()})
     seen.setdefault("images", batch.images)
     seen["weights"] = {n: p.detach().clone() for n, p in self.parameters.items()}
     return losses
-Step.run = spy
+Step.__call__ = spy
 status = fas.cli.main(sys.argv[2:])
 torch.save(seen, f"{sys.argv[1]}-{os.environ.get('RANK', 'alone')}.pt")
 sys.exit(status)
 """
 
 
-@pytest.mark.parametrize("method", [[], ["--method", "s-cptl", "--prompts.depth", "2", "--prompts.alpha", "0"]])
-def test_two_processes_train_as_one(crops, tmp_path, method):
+@pytest.mark.parametrize(
+    ("method", "replaying"),
+    [
+        ([], "01"),
+        (["--method", "s-cptl", "--prompts.depth", "2", "--prompts.alpha", "0"], ""),
+        pytest.param([], "0", marks=pytest.mark.long),
+    ],
+)
+def test_two_processes_train_as_one(crops, tmp_path, monkeypatch, method, replaying):
+    """`replaying` names the ranks that have a graph, on a CPU that passes for a GPU."""
+    monkeypatch.setenv("REPLAYING", replaying)
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]), prepend=os.pathsep)
     (script := tmp_path / "spy.py").write_text(SPY)
     plain = "--adapter.dropout", "0", "--no-flip", "--min-crop", "1", "--steps", "4", "--target", "c"
     arguments = [script, tmp_path / "seen", "train", crops, *QUICK, *plain, *method]
@@ -44,11 +61,13 @@ def test_two_processes_train_as_one(crops, tmp_path, method):
         env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"},
     )
     assert together.returncode == 0, together.stderr
+    assert not re.search("UserWarning|FutureWarning", together.stderr)
     subprocess.run(
         [sys.executable, *arguments, "--batch-size", "16", "--out", tmp_path / "one"], check=True, capture_output=True
     )
 
     first, second, alone = (torch.load(tmp_path / f"seen-{name}.pt") for name in ("0", "1", "alone"))
+    assert first["graphed"] == second["graphed"] == (replaying == "01")
     assert not torch.equal(first["images"], second["images"])
     torch.testing.assert_close(first["weights"], second["weights"], rtol=0, atol=0)
     torch.testing.assert_close(

@@ -10,16 +10,18 @@ from fas.data.manifest import read_manifest
 from fas.evaluation import measure
 from fas.models.base import StyleLayout
 from fas.runs.folder import read_log
+from fas.runs.inference import Inference
+from fas.runs.inputs import as_floats
 from fas.settings.crop import CropSettings
 from fas.settings.training import TrainSettings
 from fas.training.batches import BatchLayout, StoredBatch
 from fas.training.loop import train
-from fas.training.step import EAGER_STEPS, Step
+from fas.training.step import Step
 from fas.training.task import Task
 from tests.conftest import HAS_GPU
 from tests.support import TINY, awaken, write_dataset
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error:fas is ")]  # a fallback would hide a fault
 needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
 KERNELS = ["triton", "cuda"] if HAS_GPU else ["cpp"]
 
@@ -33,10 +35,10 @@ def run(folder, name, **settings):
 
 @pytest.mark.parametrize("kernels", KERNELS)
 def test_replayed_steps_follow_the_reference_curve_across_a_resume(tmp_path, kernels, monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     steady = {"precision": "fp32", "lr": 1e-4}  # a faster rate would magnify rounding
     run(tmp_path, "fused", kernels=kernels, steps=20, **steady)
     found, _ = run(tmp_path, "fused", kernels=kernels, **steady)
+    monkeypatch.setenv("FAS_CUDA_GRAPHS", "0")
     np.testing.assert_allclose(found, run(tmp_path, "plain", kernels="reference", **steady)[0], rtol=2e-3)
 
 
@@ -55,11 +57,25 @@ def test_a_step_never_waits_for_the_gpu(kernels):
         torch.randint(256, (1, 4, 32, 32, 3), dtype=torch.uint8).pin_memory(),
         torch.eye(2, 3).repeat(1, 4, 1, 1).pin_memory(),
     )
-    for _ in range(EAGER_STEPS + 1):
-        step(batch)
+    step(batch)
     torch.cuda.set_sync_debug_mode("error")
     try:
         losses = step(batch)
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert step.graph and losses.isfinite().all()
+
+
+@needs_gpu
+@pytest.mark.parametrize("settings", [{"method": "s-cptl", "prompts": {"depth": 2}}, {"checkpointing": True}])
+def test_these_steps_are_replayed_too(tmp_path, settings, monkeypatch):
+    monkeypatch.setattr(Step, "run", None)
+    assert np.isfinite(run(tmp_path, "run", steps=4, **settings)[0]).all()
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_a_second_gpu_replays_on_its_own_streams():
+    model = awaken(fas.create_model(**TINY, precision="fp32", device="cuda:1")).eval()
+    inference, images = Inference(model), torch.randint(256, (4, 32, 32, 3), dtype=torch.uint8)
+    torch.testing.assert_close(inference(images), model(as_floats(images.to("cuda:1"))).cpu(), rtol=1e-3, atol=1e-4)
+    assert inference.checked[4]

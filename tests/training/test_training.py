@@ -9,6 +9,7 @@ import yaml
 
 from fas.data.dataset import open_dataset
 from fas.evaluation import eer_threshold, read_scores
+from fas.ops.linear import has_int8
 from fas.runs.folder import read_log
 from fas.settings.source import SourceSettings
 from fas.settings.training import TrainSettings
@@ -61,6 +62,27 @@ def test_resuming_and_workers_change_no_bit(crops, tmp_path, options):
     assert "Resuming at step 4" in fas_command(*command, tmp_path / "parts", "--steps", 8).err
     assert_same_run(tmp_path / "whole", tmp_path / "parts")
     assert read_log(tmp_path / "whole") == read_log(tmp_path / "parts")
+
+
+@pytest.mark.skipif(not has_int8(), reason="needs AVX2")
+def test_int8_learns_resumes_and_adapts(crops, tmp_path):
+    command = "train", crops, *QUICK, "--precision", "int8", "--target", "c", "--out"
+    assert "int8 with" in fas_command(*command, tmp_path / "whole", "--steps", 30).err
+    for steps in (15, 30):
+        fas_command(*command, tmp_path / "parts", "--steps", steps)
+    assert losses(tmp_path / "whole").tolist() == losses(tmp_path / "parts").tolist()
+    assert fas_command("evaluate", tmp_path / "whole", crops, "--domain", "c", "--json").json["auc"] > 0.95
+    adapting = "adapt", tmp_path / "whole", crops, "--out", tmp_path / "adapted", "--steps", 2, "--device", "cpu"
+    assert "int8 with" in fas_command(*adapting, "--precision", "int8").err
+
+
+def test_a_run_that_resumes_in_another_type_says_so(crops, tmp_path, monkeypatch):
+    command = "train", crops, *QUICK, "--precision", "auto", "--out", tmp_path, "--steps"
+    notes = []
+    for steps, has_bf16 in enumerate((True, False, False), 1):
+        monkeypatch.setattr("fas.ops.private.has_avx512_bf16", lambda answer=has_bf16: answer)
+        notes.append(fas_command(*command, steps).err)
+    assert ["was in bfloat16 so far, and goes on in float32" in note for note in notes] == [False, True, False]
 
 
 def test_a_better_checkpoint_takes_the_old_ones_scores_away(crops, tmp_path, monkeypatch):
