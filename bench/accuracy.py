@@ -16,7 +16,8 @@ from report import Row, options, publish
 import fas
 from fas.data.manifest import read_manifest
 from fas.data.samples import Sample, as_columns
-from fas.faces.finding import NO_FACE, look_at
+from fas.faces.boxes import NO_FACE
+from fas.faces.finding import look_at
 from fas.files import locked, write_file
 from fas.labels import ATTACK
 from fas.media.clips import evenly_spaced

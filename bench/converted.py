@@ -44,7 +44,7 @@ def _write_for_openvino(plain: PlainVit, side: int, file: Path) -> None:
     """Straight from torch, which keeps attention as one operator."""
     import openvino
 
-    with warnings.catch_warnings(action="ignore", category=torch.jit.TracerWarning):
+    with warnings.catch_warnings(action="ignore"):
         model = openvino.convert_model(plain, example_input=torch.zeros(2, 3, side, side), input=[-1, 3, side, side])
     openvino.save_model(model, file, compress_to_fp16=False)
 

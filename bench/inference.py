@@ -18,6 +18,7 @@ from models import (
     MODELS,
     Case,
     Contestant,
+    as_bytes,
     count_operations,
     exact_peer,
     ours,
@@ -36,6 +37,7 @@ import fas
 from fas.memory import keep_freed_memory
 from fas.models.base import Model
 from fas.models.precision import DTYPES
+from fas.runs.inference import Inference
 
 CPU_CASES = "tiny:1 tiny:16 small:1 small:2 base-160:1 base:1 base:6 base:16 s-cptl:1"
 CHECKED_IMAGES = 8
@@ -45,6 +47,9 @@ Forward = Callable[[Tensor], Tensor]
 def _our_forwards(name: str, given: argparse.Namespace) -> dict[Contestant, Forward]:
     model = ours(name, given).eval()
     forwards: dict[Contestant, Forward] = {Contestant("ours", given.precision): model}
+    if given.device.type == "cuda":
+        replayed = Inference(model)
+        forwards[Contestant("ours, replayed", given.precision)] = lambda images: replayed(as_bytes(images))
     if given.int8:
         forwards[Contestant("ours", "int8")] = ours(name, given, "int8").eval()
     if MODELS[name].method == "s-adapter":
@@ -90,7 +95,7 @@ def _runtime_forwards(exact: PlainVit, case: Case, given: argparse.Namespace) ->
 
 
 def _logits(forward: Forward, batches: Tensor) -> Tensor:
-    return torch.cat([forward(images).to(torch.float32, copy=True) for images in batches])
+    return torch.cat([forward(images).to("cpu", torch.float32, copy=True) for images in batches])
 
 
 @torch.no_grad()

@@ -109,10 +109,15 @@ def photographs(count: int, side: int, seed: int = 0) -> Tensor:
     import skimage.data
     from torchvision.transforms import v2
 
-    originals = [torch.from_numpy(getattr(skimage.data, name)()).permute(2, 0, 1) / 255 for name in PHOTOGRAPHS]
+    originals = [torch.from_numpy(getattr(skimage.data, name)()).permute(2, 0, 1) for name in PHOTOGRAPHS]
     cut = v2.RandomResizedCrop(side, scale=(0.2, 1))
     torch.manual_seed(seed)
-    return torch.stack([cut(originals[number % len(originals)]) for number in range(count)]).clamp(0, 1)
+    return torch.stack([cut(originals[number % len(originals)]) for number in range(count)]) / 255
+
+
+def as_bytes(images: Tensor) -> Tensor:
+    """[B, H, W, 3], as crops are stored."""
+    return (255 * images).round().byte().permute(0, 2, 3, 1)
 
 
 def count_operations(job: Job) -> int:

@@ -6,10 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
-from fas.faces.runtime import open_session
 from fas.threads import cpu_count
 
-os.environ |= {"OPENVINO_TELEMETRY_OPTOUT": "1", "NNCF_CI": "1"}  # or both report to their maker
+os.environ |= {"OPENVINO_TELEMETRY_OPTOUT": "1", "NNCF_CI": "1", "ORT_DISABLE_TELEMETRY": "1"}
 
 Network = Callable[[np.ndarray], np.ndarray]
 
@@ -26,7 +25,12 @@ def under_openvino(file: Path, shape: Sequence[int]) -> Network:
 
 
 def under_onnxruntime(file: Path) -> Network:
-    session = open_session(file, cpu_count())
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = cpu_count()
+    options.add_session_config_entry("session.force_spinning_stop", "1")  # they spin during a call, and not after
+    session = onnxruntime.InferenceSession(file, options, ["CPUExecutionProvider"])
     name = session.get_inputs()[0].name
     return lambda images: session.run(None, {name: images})[0]
 

@@ -16,6 +16,7 @@ from models import (
     MODELS,
     Case,
     Contestant,
+    as_bytes,
     count_operations,
     exact_peer,
     ours,
@@ -47,7 +48,7 @@ def sample_batch(case: Case, device: torch.device) -> tuple[BatchLayout, StoredB
     labels = (torch.arange(size) >= size // 2).long()
     style = StyleLayout(3, size // 6) if size >= 6 else StyleLayout()
     domains = torch.arange(size) // max(1, size // 6) % 3
-    images = (255 * photographs(size, MODELS[case.model].side)).byte().permute(0, 2, 3, 1).contiguous()[None]
+    images = as_bytes(photographs(size, MODELS[case.model].side)).contiguous()[None]
     views = 0.9 * torch.eye(2, 3).repeat(1, size, 1, 1)
     if device.type == "cuda":
         images, views = images.pin_memory(), views.pin_memory()
