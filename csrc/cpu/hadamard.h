@@ -10,6 +10,7 @@
 namespace fas::FAS_ISA {
 
 constexpr int LARGEST_BLOCK = 256;
+constexpr int FETCH_AHEAD = 4096;  // bytes: the processor's own fetching stops at each page
 
 // The rotation multiplies a dot product by this. `padded` is a multiple of CODE_GROUP.
 constexpr int hadamard_block(i64 padded) { return padded % 256 == 0 ? 256 : padded % 128 == 0 ? 128 : 64; }
@@ -66,6 +67,8 @@ template <int Block, class S> FAS_INLINE Extremes rotate_blocks(const S* row, i6
       std::memcpy(padded, from, (count - start) * sizeof(S));
       from = padded;
     }
+    for (int byte = 0; byte < int(Block * sizeof(S)); byte += 64)
+      __builtin_prefetch(reinterpret_cast<const char*>(row + start) + FETCH_AHEAD + byte);
     Floats v[VECTORS];
     FAS_UNROLL
     for (int i = 0; i < VECTORS; ++i) v[i] = load(from + i * LANES<float>) * load(SIGNS.values + i * LANES<float>);

@@ -21,10 +21,10 @@ constexpr i64 FP32_DEPTH = 256;  // a whole fp32 panel would outgrow the cache, 
 
 enum class Source { rows, columns, codes };  // of the weights
 
-// Where the weights of a panel lie, from word `start` on. S is y's type.
+// Where the weights of a panel lie, from word `start` on. S is their type.
 template <class S, Source From> struct Weights {
-  static constexpr bool FP32 = std::is_same_v<S, float> && From != Source::codes;
-  static constexpr i64 PER_WORD = From == Source::codes ? 4 : sizeof(u32) / sizeof(S);
+  static constexpr bool FP32 = std::is_same_v<S, float>;
+  static constexpr i64 PER_WORD = sizeof(u32) / sizeof(S);
   const Linear& l;
   const i64 words = l.inputs / PER_WORD;
 
@@ -52,13 +52,26 @@ template <class S, Source From> struct Weights {
   }
 };
 
-template <class S> FAS_INLINE void fetch(const void* matrix, i64 stride, Region r) {
-  for (i64 row = r.top; matrix && row < r.top + r.rows; ++row)
-    for (i64 j = 0; j < r.columns; j += LINE / sizeof(S))
-      __builtin_prefetch(static_cast<const S*>(matrix) + row * stride + r.left + j);
+// A region of y, or of a matrix like it.
+FAS_INLINE void fetch(const Linear& l, const void* matrix, Region r) {
+  const i64 size = l.dtype == DType::f32 ? 4 : 2;
+  for (i64 row = r.top; matrix && row < r.top + r.rows; ++row) {
+    const char* from = static_cast<const char*>(matrix) + (row * l.outputs + r.left) * size;
+    for (i64 byte = 0; byte < PANEL * size; byte += LINE) __builtin_prefetch(from + byte);
+  }
 }
 
-// S is y's type, and x's unless that holds codes.
+template <class S> FAS_INLINE void finish(const Linear& l, Region r, const float* tile) {
+  if constexpr (std::is_same_v<S, std::int8_t>) {
+    with_storage<float>(l.dtype, [&](auto* type) FAS_LAMBDA {
+      finish_region<std::remove_pointer_t<decltype(type)>, true>(l, r, tile, PANEL);
+    });
+  } else {
+    finish_region<S, false>(l, r, tile, PANEL);
+  }
+}
+
+// S is the type of the weights, and of x.
 template <class S, Source From, class Multiply = OfFloats> void run(const Linear& l, i64 threads) {
   constexpr bool INT8 = From == Source::codes, FP32 = Weights<S, From>::FP32;
   // Adding in pairs takes two registers more.
@@ -86,20 +99,20 @@ template <class S, Source From, class Multiply = OfFloats> void run(const Linear
       const char* next = ends ? weights.address((task + 1) % panels * PANEL, 0) : weights.address(left, start + depth);
       const i64 pace = lesser(LINE, ceil_div(STRIP * sizeof(Word), ceil_div(last - first, TILE_ROWS)));
       i64 fetched = 0;
-      in_pieces<TILE_ROWS>(first, last, [&](i64 top, auto rows) FAS_LAMBDA {
+      in_even_pieces<TILE_ROWS>(first, last, [&](i64 top, auto rows) FAS_LAMBDA {
         const Region region{top, rows(), left, lesser<i64>(PANEL, l.outputs - left)};
         float* tile = FP32 ? tiles + (top - first) * PANEL : tiles;
-        if (ends) fetch<S>(l.y, l.outputs, region), fetch<S>(l.slopes, l.outputs, region);
+        if (ends) fetch(l, l.y, region), fetch(l, l.slopes, region);
         for (int j = 0; j < PANEL; j += STRIP) {
           const auto strip_row = [&](i64 k) FAS_LAMBDA {
-            __builtin_prefetch(next + weights.distance(fetched), 0, 2);
+            __builtin_prefetch(next + weights.distance(fetched));
             fetched += pace;
             return panel + k * PANEL + j;
           };
           product_tile<rows(), PANEL_VECTORS, Sum, Multiply>(depth, Strided<Word>{x + top * words + start, words, 1},
                                                              strip_row, tile + j, PANEL, FP32 && start);
         }
-        if (ends) finish_region<S, INT8>(l, region, tile, PANEL);
+        if (ends) finish<S>(l, region, tile);
       });
     }
   });
@@ -117,11 +130,8 @@ void run_codes(const Linear& l, i64 threads) {
   quantize({l.x, codes.data(), ranges.data(), l.rows, l.inputs, l.dtype}, threads);
   coded.x = codes.data();
   coded.ranges = ranges.data();
-  with_storage<float>(l.dtype, [&](auto* type) {
-    using S = std::remove_pointer_t<decltype(type)>;
-    l.in_pairs ? run<S, Source::codes, OfCodePairs>(coded, threads)
-               : run<S, Source::codes, OfFourCodes>(coded, threads);
-  });
+  if (l.in_pairs) return run<std::int8_t, Source::codes, OfCodePairs>(coded, threads);
+  run<std::int8_t, Source::codes, OfFourCodes>(coded, threads);
 }
 
 }  // namespace

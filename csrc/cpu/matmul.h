@@ -13,6 +13,23 @@ template <int N, class Body> FAS_INLINE void in_pieces(i64 start, i64 total, Bod
   if constexpr (N > 1) in_pieces<(N > 4 ? 4 : N > 2 ? 2 : 1)>(start, total, body);
 }
 
+// Calls body(Count<count>), for a count from 1 to Most.
+template <int Most, class Body> FAS_INLINE void with_count(i64 count, Body body) {
+  if constexpr (Most > 1)
+    if (count < Most) return with_count<Most - 1>(count, body);
+  body(Count<Most>());
+}
+
+// Like in_pieces, but their sizes differ by at most one: a last tile of a row or two would wait for its own sums.
+template <int Most, class Body> FAS_INLINE void in_even_pieces(i64 start, i64 total, Body body) {
+  const i64 pieces = ceil_div(total - start, Most), size = (total - start) / pieces, larger = (total - start) % pieces;
+  for (i64 piece = 0; piece < pieces; ++piece) {
+    const i64 count = size + (piece < larger);
+    with_count<Most>(count, [&](auto known) FAS_LAMBDA { body(start, known); });
+    start += count;
+  }
+}
+
 template <class W> struct Strided {
   const W* data;
   i64 row, step;  // element (i, k) is data[i * row + k * step]
@@ -39,10 +56,8 @@ FAS_INLINE void product_tile(i64 depth, Strided<W> a, BRow b_row, T* c, i64 c_st
     FAS_UNROLL
     for (int j = 0; j < Vectors; ++j) {
       T* to = c + i * c_stride + j * LANES<T>;
-      if constexpr (std::is_same_v<Sum, T>)
-        store(to, add ? load(to) + sums[i][j] : sums[i][j]);
-      else
-        store(to, (add ? load(to) : Vec<T>{}) + __builtin_convertvector(sums[i][j], Vec<T>));
+      const Vec<T> total = __builtin_convertvector(sums[i][j], Vec<T>);
+      store(to, add ? load(to) + total : total);
     }
   }
 }

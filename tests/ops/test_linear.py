@@ -181,3 +181,17 @@ def test_int8_is_refused_without_its_instructions(use_backend, monkeypatch):
     monkeypatch.setattr("fas.ops.private.has_vnni", lambda: False)
     with pytest.raises(FasError, match="AVX2"):
         call_layers(torch.randn(4, 8), kernels=use_backend("cpp-baseline").name, int8=True)
+
+
+@pytest.mark.parametrize("name", CPP)
+@pytest.mark.parametrize("quick", [False, True])
+def test_gelu_in_bf16_is_within_its_rounding_everywhere(use_backend, name, quick):
+    x = torch.cat([torch.linspace(-12, 12, 4001), torch.tensor([-1e30, 1e30, 1e-20])]).bfloat16()[:, None].repeat(1, 4)
+    same = Layer(torch.eye(4).bfloat16(), None)
+    function = partial(frozen_layers, first=same, second=same, quick=quick, kernels=use_backend(name).name)
+    x.requires_grad_()
+    found, exact = function(x), function(x.double(), kernels="reference")
+    torch.testing.assert_close(found.double(), exact, rtol=2**-8, atol=3e-5)
+    (slopes,), (exact_slopes,) = (torch.autograd.grad(y.sum(), x) for y in (found, exact))
+    torch.testing.assert_close(slopes, exact_slopes, rtol=2**-7, atol=1e-4)
+    assert function(torch.full_like(x[:1], float("nan"))).isnan().all()
