@@ -115,7 +115,7 @@ def _candidates(device: torch.device, dtype: torch.dtype) -> list[str]:
 def _agrees(backend: str, device: torch.device, dtype: torch.dtype) -> bool:
     """With the reference, on small inputs."""
     if (backend, device, dtype) not in _agreeing:
-        if fault := check(backend, device, [dtype]).fault:
+        if fault := check(backend, device, [dtype if dtype in selfcheck.TOLERANCES else torch.float32]).fault:
             pass_over(backend, device, fault)
             return False
         _agreeing.add((backend, device, dtype))

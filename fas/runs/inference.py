@@ -1,6 +1,7 @@
 """Runs a model on batches of stored crops, without gradients."""
 
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -29,6 +30,7 @@ class Inference:
         self.model = model
         self.function = function or model
         self.checked: dict[int, Graph | None] = {}  # by size
+        self.largest = sys.maxsize  # size that may fit
         self.snapshot: Snapshot | None = None  # of the model that was checked
 
     @torch.no_grad()
@@ -38,11 +40,27 @@ class Inference:
             return self.function(as_floats(*batch))
         # Tensors that are made in inference mode, as a graph's would be, cannot be written to outside it.
         with torch.inference_mode(False), torch.no_grad(), cards.explaining_memory(device):
-            count = len(batch[0])
-            inputs = [_padded(value.to(device, non_blocking=True)) for value in batch]
-            return self._on_gpu(inputs)[:count].to("cpu", copy=True)
+            return self._in_parts(batch)
 
-    def _on_gpu(self, inputs: list[Tensor]) -> Tensor:
+    def _in_parts(self, batch: Sequence[Tensor]) -> Tensor:
+        """As large as the card has room for."""
+        count = len(batch[0])
+        while True:
+            size = min(_padded_size(count), self.largest)
+            try:
+                parts = zip(*(value.split(size) for value in batch), strict=True)
+                return torch.cat([self._on_gpu(part) for part in parts])
+            except torch.OutOfMemoryError:
+                if size == 1:
+                    raise
+                self.largest = size // 2
+                self.checked.clear()  # the graphs hold memory
+
+    def _on_gpu(self, batch: Sequence[Tensor]) -> Tensor:
+        inputs = [_padded(value.to(self.model.device, non_blocking=True)) for value in batch]
+        return self._run(inputs)[: len(batch[0])].to("cpu", copy=True)
+
+    def _run(self, inputs: list[Tensor]) -> Tensor:
         size = len(inputs[0])
         if self.snapshot and not self.snapshot.holds([self.model]):
             self.checked.clear()
@@ -66,7 +84,11 @@ class Inference:
         return outputs
 
 
+def _padded_size(count: int) -> int:
+    return 1 << (count - 1).bit_length()
+
+
 def _padded(batch: Tensor) -> Tensor:
     """With copies of its last row."""
-    missing = 2 ** (len(batch) - 1).bit_length() - len(batch)
+    missing = _padded_size(len(batch)) - len(batch)
     return torch.cat([batch, batch[-1:].expand(missing, *batch.shape[1:])]) if missing else batch

@@ -43,6 +43,8 @@ def plant(monkeypatch):
     def plant(launcher, fault):
         (backend,) = {backends.select("auto", DEVICE, dtype) for dtype in (torch.float32, torch.float16)}
         backends.select("auto", DEVICE, new_model().encoder.dtype)
+        if backend == "reference" or not hasattr(backends.launchers(backend), launcher):
+            pytest.skip(f"this card runs no {launcher} of ours")
         launch = getattr(backends.launchers(backend), launcher)
         monkeypatch.setattr(backends.launchers(backend), launcher, lambda **fields: (launch(**fields), fault(fields)))
         return backend
@@ -249,3 +251,19 @@ def test_running_out_of_memory_names_the_remedies_and_blames_no_kernel(plant, cr
     plant("junction_backward", exhaust)
     with pytest.raises(FasError, match=r"ran out of memory.*--checkpointing.*--accumulate"):
         fas.train(crops, tmp_path, **TINY, steps=1, device=str(DEVICE))
+
+
+def test_inference_takes_smaller_batches_until_they_fit():
+    model, room = awaken(new_model(precision="fp32")).eval(), 2
+
+    def cramped(floats):
+        if len(floats) > room:
+            raise torch.OutOfMemoryError
+        return model(floats)
+
+    inference, batch = Inference(model, cramped), images(5)
+    torch.testing.assert_close(inference(batch), model(as_floats(batch.to(DEVICE))).cpu(), rtol=1e-3, atol=1e-4)
+    assert list(inference.checked) == [2, 1]
+    room = 0
+    with pytest.raises(FasError, match="ran out of memory"):
+        Inference(model, cramped)(batch)
