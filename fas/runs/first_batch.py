@@ -17,6 +17,11 @@ from fas.runs.trial import Trial, stirred
 _without_graphs: set[torch.device] = set()
 
 
+def backend_of(model: Model) -> str:
+    """Under `auto` it changes when another check fails, and the next backend then needs checks of its own."""
+    return select(model.encoder.kernels, model.device, model.encoder.dtype)
+
+
 def check_and_capture(model: Model, function: Function, inputs: Sequence[Tensor], capture: bool = True) -> Graph | None:
     """Checks `function`, which runs `model`, on these inputs. Returns its graph, if there can be one that is right.
 
@@ -32,7 +37,7 @@ def check_and_capture(model: Model, function: Function, inputs: Sequence[Tensor]
 
 def _settle_kernels(trial: Trial) -> None:
     encoder, device = trial.model.encoder, trial.model.device
-    while (backend := select(encoder.kernels, device, encoder.dtype)) != REFERENCE:
+    while (backend := backend_of(trial.model)) != REFERENCE:
         fault = _fault_of_kernels(trial)
         if not fault:
             return

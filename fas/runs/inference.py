@@ -10,7 +10,7 @@ from fas.models.base import Model
 from fas.models.encoder import Encoding
 from fas.nn.snapshot import Snapshot
 from fas.runs import cards
-from fas.runs.first_batch import check_and_capture
+from fas.runs.first_batch import backend_of, check_and_capture
 from fas.runs.graphs import Graph, Outputs
 from fas.runs.inputs import as_floats
 
@@ -32,6 +32,7 @@ class Inference:
         self.checked: dict[int, Graph | None] = {}  # by size
         self.largest = sys.maxsize  # size that may fit
         self.snapshot: Snapshot | None = None  # of the model that was checked
+        self.backend = ""
 
     @torch.no_grad()
     def __call__(self, *batch: Tensor) -> Tensor:
@@ -62,10 +63,13 @@ class Inference:
 
     def _run(self, inputs: list[Tensor]) -> Tensor:
         size = len(inputs[0])
-        if self.snapshot and not self.snapshot.holds([self.model]):
+        if not (self.snapshot and self.snapshot.holds([self.model]) and self.backend == backend_of(self.model)):
             self.checked.clear()
         if size not in self.checked:
-            self.checked[size] = check_and_capture(self.model, self._outputs, inputs)
+            graph = check_and_capture(self.model, self._outputs, inputs)
+            if self.backend != backend_of(self.model):
+                self.checked.clear()
+            self.checked[size], self.backend = graph, backend_of(self.model)
             self.snapshot = Snapshot([self.model])
         if graph := self.checked[size]:
             return graph(*inputs)[RESULT]

@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from fas.errors import FasError
 from fas.models.base import Batch, Model
 from fas.runs import cards
-from fas.runs.first_batch import check_and_capture
+from fas.runs.first_batch import backend_of, check_and_capture
 from fas.runs.graphs import Graph, Outputs
 from fas.runs.inputs import as_floats
 from fas.runs.processes import Ranks
@@ -60,8 +60,10 @@ class Step:
         self.peak_rates = [float(group["lr"]) for group in self.optimizer.param_groups]
         self.scaler = torch.amp.GradScaler(model.device.type, enabled=model.encoder.dtype is torch.float16)
         self.one = torch.ones((), dtype=torch.float32, device=model.device)
-        self.losses: nn.Module = _Losses(model)
+        self.losses = _Losses(model)
+        self.distributed: DistributedDataParallel | None = None  # around those
         self.graph: Graph | None = None
+        self.checked_backend: str | None = None
         self.has_begun = False
 
     @property
@@ -79,18 +81,23 @@ class Step:
         if not self.model.training:
             self.model.train()
         batch = StoredBatch(*(value.to(self.model.device, non_blocking=True) for value in batch))
+        if cards.is_gpu(self.model.device) and not self.graph and self.checked_backend != backend_of(self.model):
+            self._check(batch)
         if not self.has_begun:
-            self._begin(batch)
+            self._join_ranks()
         return self._replay(self.graph, batch) if self.graph else self.run(batch)
 
-    def _begin(self, batch: StoredBatch) -> None:
-        if cards.is_gpu(self.model.device):
-            scale = self.one * (CHECKED_SCALE if self.scaler.is_enabled() else 1.0)
-            self.graph = check_and_capture(self.model, self._passes, [*batch, scale], self._suits_a_graph())
+    def _check(self, batch: StoredBatch) -> None:
+        scale = self.one * (CHECKED_SCALE if self.scaler.is_enabled() else 1.0)
+        capture = not self.has_begun and self._suits_a_graph()
+        self.graph = check_and_capture(self.model, self._passes, [*batch, scale], capture)
+        self.checked_backend = backend_of(self.model)
+
+    def _join_ranks(self) -> None:
         if not all(self.ranks.gather(self.graphed)):  # all ranks must exchange their gradients in the same way
             self.graph = None
         if self.ranks.size > 1 and not self.graph:
-            self.losses = _distributed(self.losses)
+            self.distributed = _distributed(self.losses)
         self.has_begun = True
 
     def _suits_a_graph(self) -> bool:
@@ -101,7 +108,7 @@ class Step:
     def run(self, batch: StoredBatch) -> Tensor:
         """An eager step, on a batch that is on the device."""
         with cards.exact_convolutions(self.model.device, self.model.encoder.dtype):
-            outputs = self._passes(batch.images, batch.views, self.scaler.scale(self.one))
+            outputs = self._passes(batch.images, batch.views, self.scaler.scale(self.one), self.distributed)
         return self._update(outputs)
 
     def _replay(self, graph: Graph, batch: StoredBatch) -> Tensor:
@@ -117,16 +124,18 @@ class Step:
         self.scaler.update()
         return torch.stack([outputs[TERM + name] for name in self.terms])
 
-    def _passes(self, images: Tensor, views: Tensor, scale: Tensor) -> Outputs:
+    def _passes(
+        self, images: Tensor, views: Tensor, scale: Tensor, distributed: DistributedDataParallel | None = None
+    ) -> Outputs:
         """The loss terms, and the gradients of their sum times `scale`, which are also left on the parameters."""
         for parameter in self.parameters.values():
             parameter.grad = None
         passes = len(images)
         shares = []
         for number in range(passes):
-            holds_back = isinstance(self.losses, DistributedDataParallel) and number < passes - 1
-            with self.losses.no_sync() if holds_back else nullcontext():  # type: ignore[operator]
-                share = self._terms(as_floats(images[number], views[number])) / passes
+            more_follow = number < passes - 1
+            with distributed.no_sync() if distributed and more_follow else nullcontext():
+                share = self._terms(distributed or self.losses, as_floats(images[number], views[number])) / passes
                 (share.sum() * scale).backward()
             shares.append(share.detach())
         outputs = {TERM + name: term for name, term in zip(self.terms, torch.stack(shares).sum(0), strict=True)}
@@ -135,10 +144,10 @@ class Step:
                 outputs[GRADIENT + name] = parameter.grad
         return outputs
 
-    def _terms(self, images: Tensor) -> Tensor:
+    def _terms(self, losses: nn.Module, images: Tensor) -> Tensor:
         if self.parts.augment:
             images = self.parts.augment(images)
-        terms = self.losses(Batch(images, self.layout.labels, self.layout.domains, self.layout.style))
+        terms = losses(Batch(images, self.layout.labels, self.layout.domains, self.layout.style))
         self.terms = self.terms or list(terms)
         if set(terms) != set(self.terms) or {"step", "loss"} & set(terms) or any(t.dim() for t in terms.values()):
             raise FasError(

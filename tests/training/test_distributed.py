@@ -23,6 +23,8 @@ if os.environ["REPLAYING"] and "RANK" in os.environ:
     os.environ["FAS_CUDA_GRAPHS"] = str(int(os.environ["RANK"] in os.environ["REPLAYING"]))
 call, seen = Step.__call__, {}
 def spy(self, batch):
+    if os.environ.get("RANK") == "0":
+        self.checked_backend = None  # so that one rank alone checks its kernels again
     losses = call(self, batch)
     seen["graphed"] = self.graphed
     gradients = {n: p.grad for n, p in self.parameters.items() if p.grad is not None}

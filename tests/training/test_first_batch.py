@@ -137,9 +137,9 @@ def test_faulty_kernels_that_were_named_stop_the_run(plant):
         take_steps(new_model(kernels=backend))
 
 
-def read_back(self, images, terms=Step._terms):
+def read_back(self, losses, images, terms=Step._terms):
     images.sum().item()
-    return terms(self, images)
+    return terms(self, losses, images)
 
 
 def replay_on_old_inputs(self, *_):
@@ -158,6 +158,21 @@ def test_training_goes_on_without_a_faulty_graph(monkeypatch, owner, name, fault
         Inference(step.model.eval())(images(2))
     assert len(said) == 1 and not step.graphed
     assert_right(losses)
+
+
+def test_the_next_backend_is_checked_too_when_one_is_passed_over_later(plant, monkeypatch):
+    backend, checks = plant("histogram_forward", lambda _: None), []
+    monkeypatch.setenv("FAS_CUDA_GRAPHS", "0")
+    step, _ = take_steps(new_model())
+    inference = Inference(new_model().eval())
+    inference(images(1))
+    monkeypatch.setattr(first_batch, "_settle_kernels", lambda trial: checks.append(trial.model))
+    with pytest.warns(UserWarning, match="passing over"):
+        backends.pass_over(backend, DEVICE, "it failed another check")
+    for _ in range(2):
+        step(StoredBatch(images(4)[None], torch.eye(2, 3).repeat(1, 4, 1, 1)))
+        inference(images(1))
+    assert checks == [step.model, inference.model]
 
 
 def test_python_that_a_replay_would_skip_keeps_a_step_eager(monkeypatch):
