@@ -1,3 +1,4 @@
+import sys
 from collections import Counter
 
 import pytest
@@ -59,6 +60,17 @@ def test_resident_crops_give_the_same_batches_and_are_decoded_once(tmp_path, mon
     torch.testing.assert_close(found, expected, rtol=0, atol=0, check_device=False)
     decoded = Counter(path for paths in loads for path in paths)
     assert list(decoded.values()).count(1) == min(room, len(samples))
+
+
+def test_loading_a_batch_interns_no_string(tmp_path, monkeypatch):
+    """As pathlib would. Python rebuilds its table of them every so many, and resident memory then jumps."""
+    sampler = Sampler(read_manifest(write_dataset(tmp_path, "a", subjects=1)), TrainSettings(batch_size=4))
+    batches, interned = sampler.batches(range(2), (8, 8), 0, pin=False), []
+    next(batches)
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "intern", lambda text: interned.append(text) or text)
+        next(batches)
+    assert not interned
 
 
 def test_views_flip_and_stay_inside_the_image():
