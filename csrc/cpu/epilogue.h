@@ -28,7 +28,7 @@ __attribute__((noinline)) void finish_region(const Linear& layer, Region r, cons
         if constexpr (Int8) v = range.scale * load(scales + j, n) * v + range.offset * load(sums + j, n);
         store(y + j, epilogue(bias ? v + load(bias + j, n) : v, slopes, j, n), n);
       };
-      if (r.columns == PANEL) {
+      if (VECTOR_BYTES == 64 && r.columns == PANEL) {  // with narrower vectors it would only slow the build
         FAS_UNROLL
         for (int j = 0; j < PANEL; j += LANES<Computed<S>>) finish_vector(j, LANES<Computed<S>>);
       } else {

@@ -52,12 +52,12 @@ template <class S, Source From> struct Weights {
   }
 };
 
-// A region of y, or of a matrix like it.
+// A region of y, or of a matrix like it, to be written: its last reader may have been another core.
 FAS_INLINE void fetch(const Linear& l, const void* matrix, Region r) {
   const i64 size = l.dtype == DType::f32 ? 4 : 2;
   for (i64 row = r.top; matrix && row < r.top + r.rows; ++row) {
     const char* from = static_cast<const char*>(matrix) + (row * l.outputs + r.left) * size;
-    for (i64 byte = 0; byte < PANEL * size; byte += LINE) __builtin_prefetch(from + byte);
+    for (i64 byte = 0; byte < PANEL * size; byte += LINE) asm("prefetchw (%0)" : : "r"(from + byte));
   }
 }
 
