@@ -53,7 +53,7 @@ template <class V> struct BinGradient {
 template <class V, class T, class Exp>
 static FAS_INLINE BinGradient<V> bin_gradient(V z, T center, T width, V grad, Exp exp) {
   const V offset = z - center;
-  const V grad_u = bin_value(z, center, width, exp) * (offset * width) * grad * T(-2);
+  const V grad_u = bin_value(z, center, width, exp) * (offset * width) * (grad * -2.0f);
   return {grad_u * width, grad_u * offset};
 }
 

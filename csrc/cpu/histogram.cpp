@@ -1,255 +1,178 @@
 // cdc_histogram on the CPU.
 //
-// A task is a band of rows of one map, small enough to stay in cache; the paper's maps are one band.
-// Each channel becomes a flat plane whose rows end in one zero. A tap is then a fixed offset, a vector
-// runs on across rows, and the convolution is a matrix product over shifted planes.
+// A task is a few small maps, or a band of rows of a large one, so that z never leaves the cache.
+// Channels stay last throughout: winograd.h convolves, and soft_bins.h does the rest.
 #include "../common/histogram.h"
 
-#include "matmul.h"
-#include "parallel.h"
-#include "transpose.h"
+#include "soft_bins.h"
+#include "winograd.h"
 
 namespace fas::FAS_ISA {
 namespace {
 
-constexpr i64 BAND_BYTES = 512 << 10;
+constexpr i64 TASK_BYTES = 16 << 10;   // of z, up to which small maps share a task
+constexpr i64 BAND_BYTES = 128 << 10;  // of z, from which a map is split
+constexpr i64 MIN_BAND_ROWS = 16;      // since each band computes two rows of its neighbours again
+constexpr i64 MAX_GROUPS = 64;         // of tasks, each with its own sums for the parameters' gradients
 
-// Rows [first, last) are this task's to write. Its planes start at row `top`, and cover one more row
-// on each side where the map has one.
-struct Band {
-  i64 image, first, last, top, bottom;
-};
+// The rows in each of the fewest bands of about `most` rows: an even number, as the convolution's tiles have two.
+i64 even_share(i64 rows, i64 most) { return round_up(ceil_div(rows, ceil_div(rows, most)), 2); }
 
-template <class T> class Plan {
- public:
-  static constexpr int L = LANES<T>;
+template <class T, int G> class Plan {
   using V = Vec<T>;
+  using Convolution = Winograd<T, G>;
+  static constexpr int L = LANES<T>;
 
-  struct Workspace {
-    T *rows, *x, *z, *bins, *pooled;
-  };
-
-  explicit Plan(const Histogram& h)
+ public:
+  Plan(const Histogram& h, bool gradient)
       : h(h),
+        gradient(gradient),
         C(h.channels),
-        K(h.bins),
-        pitch(h.width + 1),
-        band_rows(lesser(h.height, greater<i64>(8, BAND_BYTES / (sizeof(T) * pitch * C * (2 + 3 * K))))),
+        row_size(h.width * C),
+        pitch(round_up(row_size, L) + L),
+        band_rows(even_share(h.height, greater<i64>(MIN_BAND_ROWS, BAND_BYTES / (sizeof(T) * row_size)))),
         bands(ceil_div(h.height, band_rows)),
-        margin(round_up(pitch + 1, L) + L),
-        // An odd number of vectors, so that the planes fall into different cache sets.
-        plane((ceil_div(lesser(h.height, band_rows + 2) * pitch + 2 * margin, L) | 1) * L),
-        weights(2 * h.weight_count()),
-        offsets(9 * C),
-        shares(h.height * pitch + 2 * margin) {
-    const T* weight = static_cast<const T*>(h.weight);
-    for (i64 o = 0; o < C; ++o) {
-      for (int tap = 0; tap < 9; ++tap) offsets[o * 9 + tap] = o * plane + (tap / 3 - 1) * pitch + tap % 3 - 1;
-      for (i64 i = 0; i < C; ++i) {
-        FAS_UNROLL
-        for (int tap = 0; tap < 9; ++tap) {
-          const T value = folded_weight(weight + (o * C + i) * 9, tap, T(h.theta));
-          weights[(i * 9 + tap) * C + o] = value;
-          weights[h.weight_count() + (o * 9 + 8 - tap) * C + i] = value;
-        }
-      }
-    }
-    clear(shares.data(), h.height * pitch + 2 * margin);
-    for (i64 row = 0; row < h.height; ++row)
-      for (i64 column = 0; column < h.width; ++column)
-        shares[margin + row * pitch + column] = T(1) / T(window_span(row, h.height) * window_span(column, h.width));
+        task_maps(lesser(h.batch, greater<i64>(1, TASK_BYTES / (sizeof(T) * row_size * h.height)))),
+        tasks(ceil_div(h.batch, task_maps) * bands),
+        in_place(C % G == 0 && h.dtype != DType::bf16 && h.dtype != DType::f16),
+        convolution(h.width, C),
+        bins(h, gradient),
+        filter(convolution.filter_vectors()),
+        transposed_filter(gradient ? convolution.filter_vectors() : 0) {
+    const auto weight = [&](i64 output, i64 input, int tap) FAS_LAMBDA {
+      return folded_weight(static_cast<const T*>(h.weight) + (output * C + input) * 9, tap, T(h.theta));
+    };
+    const auto transposed = [&](i64 output, i64 input, int tap) FAS_LAMBDA { return weight(input, output, 8 - tap); };
+    convolution.prepare(weight, filter.data());
+    if (gradient) convolution.prepare(transposed, transposed_filter.data());
   }
 
-  i64 tasks() const { return h.batch * bands; }
-  double operations() const { return double(h.batch * h.height * h.width) * C * (9 * C + 30 * K); }
-
-  Workspace workspace(Arena& arena) const {
-    const auto planes = [&](i64 count) { return arena.take<T>(count * plane) + margin; };
-    return {arena.take<T>(plane * C * K), planes(C), planes(C), planes(C * K), planes(C * K)};
+  void forward(i64 threads) const {
+    parallel_for(
+        tasks, threads_for(threads, operations()), [&](Arena& arena) { return workspace(arena); },
+        [&](i64 index, const Workspace& w) {
+          const Task t = task(index);
+          bins.forward(convolve(t, read_x(t, w), w), t.image, t.band, w.bins);
+        });
   }
 
-  void forward(i64 task, const Workspace& w) const {
-    const Band b = band(task);
-    const i64 size = extent(b);
-    const T* share = shares.data() + margin + b.top * pitch;
-    read_planes(h.x, C, b, w.rows, w.x);
-    convolve(weights.data(), w.x, size, w.z);
-    for (i64 bin = 0; bin < C * K; ++bin) {
-      const T center = centers()[bin], width = widths()[bin], *z = w.z + bin / K * plane;
-      T* values = w.bins + bin * plane;
-      clear_margins(values, size);
-      for (i64 p = 0; p < size; p += L)
-        store(values + p, load(share + p) > 0 ? bin_value(load(z + p), center, width, Exp()) : V{});
-    }
-    for (i64 bin = 0; bin < C * K; ++bin) {
-      T* pooled = w.pooled + bin * plane;
-      window_sums(w.bins + bin * plane, size,
-                  [&](i64 p, V total) FAS_LAMBDA { store(pooled + p, total * load(share + p)); });
-    }
-    write_planes(w.pooled, C * K, b, w.rows, h.y);
-  }
-
-  // Adds the parameters' gradients to `sums`. The forward pass is recomputed: that beats reading it back.
-  void backward(i64 task, const Workspace& w, T* sums) const {
-    const Band b = band(task);
-    const i64 size = extent(b), own_start = (b.first - b.top) * pitch, own_end = (b.last - b.top) * pitch;
-    const T* share = shares.data() + margin + b.top * pitch;
-    read_planes(h.x, C, b, w.rows, w.x);
-    read_planes(h.grad_y, C * K, b, w.rows, w.bins);
-    for (i64 bin = 0; bin < C * K; ++bin) {
-      T* grad = w.bins + bin * plane;
-      for (i64 p = -margin + L; p < size + margin - L; p += L) store(grad + p, load(grad + p) * load(share + p));
-    }
-    convolve(weights.data(), w.x, size, w.z);
-
-    T* grad_z = w.pooled;
-    for (i64 bin = 0; bin < C * K; ++bin) {
-      const T center = centers()[bin], width = widths()[bin], *z = w.z + bin / K * plane;
-      T* to = grad_z + bin / K * plane;
-      const bool add = bin % K, whole = bands == 1;
-      V recent[2] = {}, totals[2] = {};  // of the centre and the width; two levels round less than one
-      const auto carry = [&]() FAS_LAMBDA {
-        for (int i = 0; i < 2; ++i) totals[i] += recent[i], recent[i] = V{};
-      };
-      if (!add) clear_margins(to, size);
-      window_sums(w.bins + bin * plane, size, [&](i64 p, V grad) FAS_LAMBDA {
-        const auto g = bin_gradient(load(z + p), center, width, load(share + p) > 0 ? grad : V{}, Exp());
-        store(to + p, add ? load(to + p) + g.z : g.z);
-        if (whole) {
-          recent[0] -= g.z;
-          recent[1] += g.width;
-        } else {
-          const auto own = lanes_before<T>(own_end - p) & ~lanes_before<T>(own_start - p);
-          recent[0] -= own ? g.z : V{};
-          recent[1] += own ? g.width : V{};
-        }
-        if (p % (64 * L) == 0) carry();
-      });
-      carry();
-      sum_each<2>(totals);
-      sums[h.weight_count() + bin] += totals[0][0];
-      sums[h.weight_count() + C * K + bin] += totals[0][1];
-    }
-    convolve(weights.data() + h.weight_count(), grad_z, size, w.z);
-    write_planes(w.z, C, b, w.rows, h.grad_x);
-
-    if (bands > 1)  // the rows after this band's own are counted by the next band
-      for (i64 o = 0; o < C; ++o) clear(grad_z + o * plane + own_end, L);
-    const T *left = grad_z + own_start, *right = w.x + own_start;
-    const i64 *offset = offsets.data(), stride = plane, taps = 9 * C;
-    dot_products<T>(
-        C, taps, own_end - own_start, [=](i64 o) FAS_LAMBDA { return left + o * stride; },
-        [=](i64 k) FAS_LAMBDA { return right + offset[k]; },
-        [=](i64 o, i64 k, T value) FAS_LAMBDA { sums[o * taps + k] += value; });
+  // The forward pass is recomputed, so that nothing but the inputs is kept for it.
+  void backward(i64 threads) const {
+    const i64 groups = lesser(tasks, MAX_GROUPS), taps = convolution.filter_vectors(9) * L;
+    const Buffer<double> totals(taps + 2 * h.outputs());
+    parallel_sum<T>(
+        groups, groups, threads_for(threads, 3 * operations()), taps + 2 * h.outputs(), totals.data(),
+        [&](Arena& arena) { return workspace(arena); },
+        [&](i64 group, const Workspace& w, T* sums) {
+          std::memset(w.grad_filter, 0, convolution.filter_vectors() * sizeof(V));
+          bins.clear_sums(w.bins);
+          for (i64 i = tasks * group / groups; i < tasks * (group + 1) / groups; ++i) differentiate(task(i), w);
+          convolution.to_taps(w.grad_filter, sums);
+          bins.write_sums(w.bins, sums + taps);
+        });
+    write_gradients(totals.data(), totals.data() + taps);
   }
 
  private:
-  const T* centers() const { return static_cast<const T*>(h.centers); }
-  const T* widths() const { return static_cast<const T*>(h.widths); }
-  i64 extent(const Band& b) const { return round_up((b.bottom - b.top) * pitch, L); }
+  struct Workspace {
+    typename Convolution::Workspace convolution;
+    typename SoftBins<T>::Workspace bins;
+    T *z, *x, *grad_x;  // the last two only where the tensors cannot be used in place
+    V* grad_filter;
+  };
 
-  Band band(i64 task) const {
-    const i64 first = task % bands * band_rows, last = lesser(first + band_rows, h.height);
-    return {task / bands, first, last, greater<i64>(first - 1, 0), lesser(last + 1, h.height)};
+  struct Task {
+    i64 image;  // the first
+    Band band;  // that it writes
+  };
+
+  double operations() const { return double(h.batch * h.height * row_size) * (4 * C + 20 * h.bins); }
+
+  Workspace workspace(Arena& arena) const {
+    const i64 size = task_maps * lesser(h.height, band_rows + 4) * pitch;
+    return {convolution.workspace(arena, gradient),
+            bins.workspace(arena),
+            arena.take<T>(size),
+            arena.take<T>(in_place ? 0 : size),
+            arena.take<T>(in_place || !gradient ? 0 : size),
+            arena.take<V>(gradient ? convolution.filter_vectors() : 0)};
   }
 
-  // Compiles a second copy of body for the paper's eight channels, with the tests on their count folded.
-  template <class Body> static FAS_INLINE void with_usual(i64 channels, Body body) {
-    channels == 8 ? body(8) : body(channels);
+  Task task(i64 index) const {
+    const i64 image = index / bands * task_maps, first = index % bands * band_rows;
+    return {image, {lesser(task_maps, h.batch - image), first, lesser(first + band_rows, h.height)}};
   }
 
-  FAS_INLINE void clear_margins(T* values, i64 size) const {
-    clear(values - margin, margin);
-    clear(values + size, margin);
+  Band widened(const Band& band, i64 rows) const {
+    return {band.count, greater<i64>(band.first - rows, 0), lesser(band.last + rows, h.height)};
   }
 
-  // The band and one more row on each side, as planes that are zero everywhere else.
-  void read_planes(const void* map, i64 channels, const Band& b, T* rows, T* planes) const {
-    const i64 from = greater<i64>(b.top - 1, 0), to = lesser(b.bottom + 1, h.height);
-    const i64 lead = (b.top - from) * pitch, start = -round_up(lead, L), end = round_up((to - b.top) * pitch, L);
-    const i64 row_size = h.width * channels, step = pitch * channels, stride = plane;
-    T* first = rows + (-start - lead) * channels;
-    clear(rows, first - rows);
-    for (i64 row = 0; row < to - from; ++row) clear(first + row * step + row_size, channels);
-    clear(first + (to - from) * step, (end + lead) * channels - (to - from) * step);
-    Stored<T>{map, h.dtype, row_size}.get((b.image * h.height + from) * row_size, first, step, to - from, row_size);
-    with_usual(channels, [&](i64 count) FAS_LAMBDA {
-      for (i64 p = start; p < end; p += L)
-        rows_to_vectors(rows + (p - start) * count, count, count, planes + p, stride);
-    });
-    const i64 before = margin + start, after = extent(b) + margin - end;
-    for (i64 c = 0; c < channels; ++c) {
-      clear(planes + c * stride + start - before, before);
-      clear(planes + c * stride + end, after);
+  i64 offset(const Task& t, const Band& band) const { return (t.image * h.height + band.first) * row_size; }
+
+  Maps<const T> read_x(const Task& t, const Workspace& w) const {
+    const Band band = widened(t.band, 2);
+    if (in_place) return {band, static_cast<const T*>(h.x) + offset(t, band), row_size};
+    for (i64 row = 0; row < band.count * band.rows(); ++row) clear(w.x + row * pitch + row_size, L);
+    Stored<T>{h.x, h.dtype, row_size}.get(offset(t, band), w.x, pitch, band.count * band.rows(), row_size);
+    return {band, w.x, pitch};
+  }
+
+  Maps<T> convolve(const Task& t, const Maps<const T>& x, const Workspace& w) const {
+    const Maps<T> z{widened(t.band, 1), w.z, pitch};
+    convolution.convolve(filter.data(), x, z, w.convolution);
+    return z;
+  }
+
+  void differentiate(const Task& t, const Workspace& w) const {
+    const Maps<const T> x = read_x(t, w);
+    const Maps<T> z = convolve(t, x, w);
+    bins.backward(z, t.image, t.band, w.bins);
+    const i64 start = offset(t, t.band);
+    const Maps<T> grad_x{t.band, in_place ? static_cast<T*>(h.grad_x) + start : w.grad_x, in_place ? row_size : pitch};
+    // The sums of x * grad_x and of z * grad_z are the same function of the weights, so either gives their gradient.
+    convolution.convolve(transposed_filter.data(), z, grad_x, w.convolution, x, w.grad_filter);
+    if (!in_place)
+      Stored<T>{h.grad_x, h.dtype, row_size}.put(start, w.grad_x, pitch, t.band.count * t.band.rows(), row_size);
+  }
+
+  void write_gradients(const double* transposed_taps, const double* of_bins) const {
+    for (i64 output = 0; output < C; ++output) {
+      for (i64 input = 0; input < C; ++input) {
+        const i64 first = (output * C + input) * 9;
+        T* to = static_cast<T*>(h.grad_weight) + first;
+        const auto folded = [&](int tap) { return convolution.tap_gradient(transposed_taps, input, output, 8 - tap); };
+        const double centre = folded(CENTRE_TAP);
+        for (int tap = 0; tap < 9; ++tap) to[tap] = T(folded(tap) - h.theta * centre);
+      }
     }
-  }
-
-  void write_planes(const T* planes, i64 channels, const Band& b, T* rows, void* map) const {
-    const i64 row_size = h.width * channels, step = pitch * channels, stride = plane, size = (b.last - b.first) * pitch;
-    planes += (b.first - b.top) * pitch;
-    with_usual(channels, [&](i64 count) FAS_LAMBDA {
-      for (i64 p = 0; p < size; p += L) vectors_to_rows(planes + p, stride, count, rows + p * count);
-    });
-    Stored<T>{map, h.dtype, row_size}.put((b.image * h.height + b.first) * row_size, rows, step, b.last - b.first,
-                                          row_size);
-  }
-
-  __attribute__((noinline)) void convolve(const T* taps, const T* planes, i64 size, T* out) const {
-    constexpr i64 DEPTH = 144;  // sixteen channels at a time: short sums round less
-    for (i64 start = 0; start < 9 * C; start += DEPTH) {
-      const i64* offset = offsets.data() + start;
-      product<NARROW_ROWS, NARROW_VECTORS>(
-          C, size, lesser(DEPTH, 9 * C - start), Strided<T>{taps + start * C, 1, C},
-          [=](i64 k) FAS_LAMBDA { return planes + offset[k]; }, out, plane, start > 0);
-    }
-  }
-
-  // take(p, the sums over the 3 x 3 windows at p onwards)
-  template <class Take> FAS_INLINE void window_sums(const T* values, i64 size, Take take) const {
-    const T *above = values - pitch, *below = values + pitch;
-    const auto columns = [=](i64 p) FAS_LAMBDA { return load(above + p) + load(values + p) + load(below + p); };
-    V before = columns(-L), here = columns(0);
-    for (i64 p = 0; p < size; p += L) {
-      const V after = columns(p + L);
-      take(p, shuffle<OneEarlier>(before, here) + here + shuffle<OneLater>(here, after));
-      before = here;
-      here = after;
-    }
+    for (i64 i = h.weight_count(); i < h.parameter_count(); ++i)
+      write_parameter_gradient<T>(h, i, [&](i64 column) { return of_bins[column - h.weight_count()]; });
   }
 
   const Histogram h;
-  const i64 C, K, pitch, band_rows, bands, margin, plane;
-  const Buffer<T> weights;    // folded, as [input, tap, output]; then flipped and transposed, for x's gradient
-  const Buffer<i64> offsets;  // of each input and tap, from a position in the first plane
-  const Buffer<T> shares;     // a plane of the whole map: 1 / the cells in each window, and zero outside
+  const bool gradient;
+  const i64 C, row_size, pitch, band_rows, bands, task_maps, tasks;
+  const bool in_place;  // whether the convolution can read x and write its gradient where they lie
+  const Convolution convolution;
+  const SoftBins<T> bins;
+  const Buffer<V> filter, transposed_filter;
 };
 
-template <class T> void forward(const Histogram& h, i64 threads) {
-  const Plan<T> plan(h);
-  parallel_for(
-      plan.tasks(), threads_for(threads, plan.operations()), [&](Arena& arena) { return plan.workspace(arena); },
-      [&](i64 task, const auto& workspace) { plan.forward(task, workspace); });
-}
-
-template <class T> void backward(const Histogram& h, i64 threads) {
-  const Plan<T> plan(h);
-  const i64 count = h.parameter_count();
-  const Buffer<double> totals(count);
-  parallel_sum<T>(
-      plan.tasks(), lesser<i64>(plan.tasks(), 64), threads_for(threads, 3 * plan.operations()), count, totals.data(),
-      [&](Arena& arena) { return plan.workspace(arena); },
-      [&](i64 task, const auto& workspace, T* sums) { plan.backward(task, workspace, sums); });
-  for (i64 i = 0; i < count; ++i) write_parameter_gradient<T>(h, i, [&](i64 column) { return totals[column]; });
+template <class T> void run(const Histogram& h, bool gradient, i64 threads) {
+  with_channels_per_vector<T>(h.channels, [&](auto channels) {
+    const Plan<T, channels()> plan(h, gradient);
+    gradient ? plan.backward(threads) : plan.forward(threads);
+  });
 }
 
 }  // namespace
 
 void histogram_forward(const Histogram& h, i64 threads) {
-  h.dtype == DType::f64 ? forward<double>(h, threads) : forward<float>(h, threads);
+  h.dtype == DType::f64 ? run<double>(h, false, threads) : run<float>(h, false, threads);
 }
 
 void histogram_backward(const Histogram& h, i64 threads) {
-  h.dtype == DType::f64 ? backward<double>(h, threads) : backward<float>(h, threads);
+  h.dtype == DType::f64 ? run<double>(h, true, threads) : run<float>(h, true, threads);
 }
 
 }  // namespace fas::FAS_ISA

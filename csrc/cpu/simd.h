@@ -78,6 +78,17 @@ template <class Pick, class V> FAS_INLINE V shuffle(V a, V b) {
   return shuffle<Pick>(a, b, std::make_index_sequence<LANES<Element<V>>>());
 }
 
+// Lane i of the result is lane `lanes[i] % LANES` of v, for lanes known only at run time.
+template <class V> FAS_INLINE V permute(V v, decltype(V{} < V{}) lanes) {
+#ifdef __clang__
+  V result;
+  for (int i = 0; i < LANES<Element<V>>; ++i) result[i] = v[lanes[i] % LANES<Element<V>>];
+  return result;
+#else
+  return __builtin_shuffle(v, lanes);
+#endif
+}
+
 template <int First> struct EveryOther {
   static constexpr int lane(int i, int) { return 2 * i + First; }
 };
@@ -152,6 +163,21 @@ struct Exp {
 
   FAS_INLINE Vec<double> operator()(Vec<double> x) const {
     for (int i = 0; i < LANES<double>; ++i) x[i] = __builtin_exp(x[i]);
+    return x;
+  }
+};
+
+// 2^x for x <= 0, within two units of rounding, in two thirds of Exp's instructions. Below -115 it is zero.
+struct PowerOfTwo {
+  FAS_INLINE Floats operator()(Floats x) const {
+    constexpr float ROUNDER = 0x1.8p23f + 127;
+    const Floats shifted = x + ROUNDER, r = x - (shifted - ROUNDER);
+    const Floats fraction = polynomial(r, 1.32647273e-3f, 9.67151299e-3f, 5.55073358e-2f, 0.240222424f, 0.693147004f, 1.0f);
+    return shifted < ROUNDER - 115 ? Floats{} : fraction * bits_as<Floats>(bits_as<Words>(shifted) << 23);
+  }
+
+  FAS_INLINE Vec<double> operator()(Vec<double> x) const {
+    for (int i = 0; i < LANES<double>; ++i) x[i] = __builtin_exp2(x[i]);
     return x;
   }
 };
