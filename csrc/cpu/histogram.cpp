@@ -13,6 +13,7 @@ namespace {
 constexpr i64 TASK_BYTES = 16 << 10;   // of z, up to which small maps share a task
 constexpr i64 BAND_BYTES = 128 << 10;  // of z, from which a map is split
 constexpr i64 MIN_BAND_ROWS = 16;      // since each band computes two rows of its neighbours again
+constexpr i64 CACHED_VALUES = 1 << 17;  // of x, below which fetching ahead costs more than it gains
 constexpr i64 MAX_GROUPS = 64;         // of tasks, each with its own sums for the parameters' gradients
 
 // The rows in each of the fewest bands of about `most` rows: an even number, as the convolution's tiles have two.
@@ -34,7 +35,7 @@ template <class T, int G> class Plan {
         bands(ceil_div(h.height, band_rows)),
         task_maps(lesser(h.batch, greater<i64>(1, TASK_BYTES / (sizeof(T) * row_size * h.height)))),
         tasks(ceil_div(h.batch, task_maps) * bands),
-        in_place(C % G == 0 && h.dtype != DType::bf16 && h.dtype != DType::f16),
+        in_place(C % G == 0 && !is_half()),
         convolution(h.width, C),
         bins(h, gradient),
         filter(convolution.filter_vectors()),
@@ -52,6 +53,7 @@ template <class T, int G> class Plan {
         tasks, threads_for(threads, operations()), [&](Arena& arena) { return workspace(arena); },
         [&](i64 index, const Workspace& w) {
           const Task t = task(index);
+          fetch_meanwhile(w, part(h.y, t, h.bins), part(h.x, task(index + 1), 1));
           bins.forward(convolve(t, read_x(t, w), w), t.image, t.band, w.bins);
         });
   }
@@ -66,7 +68,7 @@ template <class T, int G> class Plan {
         [&](i64 group, const Workspace& w, T* sums) {
           std::memset(w.grad_filter, 0, convolution.filter_vectors() * sizeof(V));
           bins.clear_sums(w.bins);
-          for (i64 i = tasks * group / groups; i < tasks * (group + 1) / groups; ++i) differentiate(task(i), w);
+          for (i64 i = tasks * group / groups; i < tasks * (group + 1) / groups; ++i) differentiate(task(i), task(i + 1), w);
           convolution.to_taps(w.grad_filter, sums);
           bins.write_sums(w.bins, sums + taps);
         });
@@ -86,6 +88,7 @@ template <class T, int G> class Plan {
     Band band;  // that it writes
   };
 
+  bool is_half() const { return h.dtype == DType::bf16 || h.dtype == DType::f16; }
   double operations() const { return double(h.batch * h.height * row_size) * (4 * C + 20 * h.bins); }
 
   Workspace workspace(Arena& arena) const {
@@ -109,6 +112,19 @@ template <class T, int G> class Plan {
 
   i64 offset(const Task& t, const Band& band) const { return (t.image * h.height + band.first) * row_size; }
 
+  // The task's own part of a tensor with `bins` values for each channel. Empty past the last task.
+  Upcoming part(const void* tensor, const Task& t, i64 bins) const {
+    if (t.image >= h.batch || h.batch * h.height * row_size < CACHED_VALUES) return {};
+    const i64 bytes = bins * (is_half() ? 2 : sizeof(T));
+    const char* start = static_cast<const char*>(tensor) + offset(t, t.band) * bytes;
+    return {start, start + t.band.count * t.band.rows() * row_size * bytes};
+  }
+
+  static void fetch_meanwhile(const Workspace& w, Upcoming first, Upcoming second) {
+    w.convolution.upcoming[0] = first;
+    w.convolution.upcoming[1] = second;
+  }
+
   Maps<const T> read_x(const Task& t, const Workspace& w) const {
     const Band band = widened(t.band, 2);
     if (in_place) return {band, static_cast<const T*>(h.x) + offset(t, band), row_size};
@@ -123,12 +139,14 @@ template <class T, int G> class Plan {
     return z;
   }
 
-  void differentiate(const Task& t, const Workspace& w) const {
+  void differentiate(const Task& t, const Task& next, const Workspace& w) const {
+    fetch_meanwhile(w, part(h.grad_y, t, h.bins), {});
     const Maps<const T> x = read_x(t, w);
     const Maps<T> z = convolve(t, x, w);
     bins.backward(z, t.image, t.band, w.bins);
     const i64 start = offset(t, t.band);
     const Maps<T> grad_x{t.band, in_place ? static_cast<T*>(h.grad_x) + start : w.grad_x, in_place ? row_size : pitch};
+    fetch_meanwhile(w, part(h.grad_x, next, 1), part(h.x, next, 1));
     // The sums of x * grad_x and of z * grad_z are the same function of the weights, so either gives their gradient.
     convolution.convolve(transposed_filter.data(), z, grad_x, w.convolution, x, w.grad_filter);
     if (!in_place)

@@ -22,6 +22,18 @@ template <class T> struct Maps : Band {
   operator Maps<const T>() const { return {*this, data, stride}; }
 };
 
+// Memory that a later pass needs, fetched a little at a time while the arithmetic keeps the processor busy.
+struct Upcoming {
+  const char *next, *end;
+
+  FAS_INLINE void fetch(int bytes) {
+    if (next >= end) return;
+    FAS_UNROLL
+    for (int line = 0; line < bytes; line += 64) __builtin_prefetch(next + line, 0, 2);
+    next += bytes;
+  }
+};
+
 // With few channels, one pixel would leave most of a vector empty. A vector then holds G channels of
 // P pixels, as [channel, pixel], so that repeating P neighbouring values gives each pixel its own factor.
 template <class T, int G> struct Pixels {

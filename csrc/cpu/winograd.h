@@ -26,6 +26,7 @@ template <class T, int G> class Winograd {
   struct Workspace {
     V *inputs, *products, *partners;
     T *zeros, *discarded;  // rows that stand in for those outside a band
+    Upcoming* upcoming;    // two runs of memory, which the caller sets
   };
 
   // Reads and writes whole groups of G channels, so up to G values past a row unless G divides the channels.
@@ -36,7 +37,7 @@ template <class T, int G> class Winograd {
   Workspace workspace(Arena& arena, bool gradient) const {
     const auto points = [&](i64 count) { return arena.take<V>(count * vectors * BLOCK); };
     return {points(16), points(8), points(gradient ? 16 : 0), arena.take<T>(width * C + L),
-            arena.take<T>(width * C + L)};
+            arena.take<T>(width * C + L), arena.take<Upcoming>(2)};
   }
 
   // Transforms weight(output, input, tap) into [point, vector of outputs, input].
@@ -240,7 +241,9 @@ template <class T, int G> class Winograd {
         }
       }
     };
+    w.upcoming[0].fetch(sizeof upper);  // as much as this call stands for of a map
     add_points(4 + b, 8 + b);
+    w.upcoming[1].fetch(sizeof upper);
     FAS_UNROLL
     for (int i = 0; i < TILES * N; ++i) {
       const V m1 = upper[i / N][i % N], m2 = lower[i / N][i % N];
