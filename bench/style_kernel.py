@@ -1,9 +1,10 @@
-"""style_loss beside eager PyTorch, torch.compile and token-space PyTorch. Shapes are D x n x N x C."""
+"""style_loss beside eager PyTorch and torch.compile. Shapes are D x n x N x C."""
 
 import itertools
+from typing import Any
 
 import torch
-from operation import Cost, Operation, Shape, main
+from operation import Cost, Forms, Operation, Shape, main
 from torch import Tensor
 
 from fas.ops import style, style_loss
@@ -20,15 +21,67 @@ SHAPES += [
 ]
 
 
-def token_space(tokens: Tensor) -> Tensor:
-    """The same loss from N x N products of each pair's sum and difference, which does not cancel."""
-    _, _, length, channels = tokens.shape
-    distances = []
-    for a, b in itertools.combinations(tokens.unbind(), 2):
-        total, difference = a + b, a - b
-        cross = difference @ total.mT
-        distances.append(((total @ total.mT) * (difference @ difference.mT) + cross * cross.mT).sum((1, 2)))
-    return torch.stack(distances).mean() / (2 * (length * channels) ** 2)
+def loss_scale(tokens: Tensor) -> float:
+    domains, samples, length, channels = tokens.shape
+    return 2 / ((domains - 1) * samples * (length * channels) ** 2)
+
+
+class ChannelSpace(torch.autograd.Function):
+    """Distances from the mean instead of between pairs. The gradient takes one product, where autograd takes two."""
+
+    @staticmethod
+    def forward(ctx: Any, tokens: Tensor) -> Tensor:
+        grams = tokens.mT @ tokens
+        deviations = grams.sub_(grams.mean(0))
+        ctx.save_for_backward(tokens, deviations)
+        return deviations.square().sum(dtype=torch.float32) * loss_scale(tokens)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        tokens, deviations = ctx.saved_tensors
+        factor = 4 * loss_scale(tokens) * grad
+        return (
+            tokens @ (deviations * factor) if tokens.shape[3] < tokens.shape[2] else (tokens @ deviations).mul_(factor)
+        )
+
+
+class TokenSpace(torch.autograd.Function):
+    """N x N products of each pair of domains, once. Unlike our kernel, it does nothing against cancellation."""
+
+    @staticmethod
+    def forward(ctx: Any, tokens: Tensor) -> Tensor:
+        domains = len(tokens)
+        pairs = list(itertools.combinations_with_replacement(range(domains), 2))
+        products = [tokens[a] @ tokens[b].mT for a, b in pairs]
+        ctx.pairs = pairs
+        ctx.save_for_backward(tokens, *products)
+        weights = [1 - 1 / domains if a == b else -2 / domains for a, b in pairs]
+        terms = [weight * k.square().sum(dtype=torch.float32) for weight, k in zip(weights, products, strict=True)]
+        return torch.stack(terms).sum() * loss_scale(tokens)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        tokens, *products = ctx.saved_tensors
+        domains, factor = len(tokens), 4 * loss_scale(tokens) * grad
+        blocks = {}
+        for (a, b), product in zip(ctx.pairs, products, strict=True):
+            blocks[a, b] = product * (factor * ((a == b) - 1 / domains))
+            blocks[b, a] = blocks[a, b].mT
+        gradients = [blocks[a, 0] @ tokens[0] for a in range(domains)]
+        for a, b in itertools.product(range(domains), range(1, domains)):
+            gradients[a].baddbmm_(blocks[a, b], tokens[b])
+        return torch.stack(gradients)
+
+
+def shortcuts(tokens: Tensor) -> Forms:
+    """The space with less arithmetic, or both where they are close."""
+    domains, _, length, channels = tokens.shape
+    forms: Forms = {}
+    if (domains + 1) * length <= 2 * channels:
+        forms["token space"] = lambda tokens: TokenSpace.apply(tokens)
+    if domains * length > 0.9 * channels:
+        forms["channel space"] = lambda tokens: ChannelSpace.apply(tokens)
+    return forms
 
 
 def inputs(*shape: int) -> list[Tensor]:
@@ -43,5 +96,7 @@ def cost(domains: int, samples: int, length: int, channels: int) -> Cost:
 
 
 if __name__ == "__main__":
-    further = {"token-space": token_space}
-    main(Operation("style_kernel", SHAPES, inputs, cost, style_loss, style.reference, True, dict(further)), __doc__)
+    operation = Operation(
+        "style_kernel", SHAPES, inputs, cost, style_loss, style.reference, shortcuts, on_tensor_cores=True
+    )
+    main(operation, __doc__)
