@@ -35,6 +35,15 @@ struct Attention {
 // A row of codes is padded to a multiple of this.
 constexpr i64 CODE_GROUP = 64;
 
+// The first token's attention, from the tokens and the weights that would make their queries, keys and values.
+struct ClassAttention {
+  const void* x;              // [B, N, dim]
+  const void *weight, *bias;  // [3, heads, size, dim] and [3, heads, size]
+  void* out;                  // [B, heads, size]
+  i64 batch, tokens, dim, heads, size;
+  DType dtype;
+};
+
 // Once it is rotated, row i of `values` is about ranges[i].offset + ranges[i].scale * codes[i], with codes from 0
 // to 255. The scale is NaN if any value is not finite.
 struct Range {

@@ -25,6 +25,7 @@ template <class S> class Plan {
   struct Workspace {
     W *rows, *pairs, *keys, *values, *other, *weights;
     T *scores, *grad_scores, *out, *shares, *grad_keys, *grad_values;
+    const S* packed = nullptr;  // the head whose keys and values it holds
   };
 
   Plan(const Attention& a, bool backward)
@@ -61,11 +62,16 @@ template <class S> class Plan {
     S *out, *grad_q;
   };
 
-  void forward(Head head, Head next, const Workspace& w) const {
+  // One of `parts` parts of the queries.
+  void forward(Head head, Head next, i64 part, i64 parts, Workspace& w) const {
     const auto [q, out, _] = head;
-    transposed(q + dim, w.rows, w.keys);
-    down_columns(q + 2 * dim, 3 * dim, N, size, w.values, wide);
-    for (i64 top = 0; top < N; top += block) {
+    if (w.packed != q) {
+      transposed(q + dim, w.rows, w.keys);
+      down_columns(q + 2 * dim, 3 * dim, N, size, w.values, wide);
+      w.packed = q;
+    }
+    const i64 blocks = ceil_div(N, block), end = blocks * (part + 1) / parts * block;
+    for (i64 top = blocks * part / parts * block; top < end; top += block) {
       const i64 rows = lesser(block, N - top);
       softmax(q, top, rows, next, w);
       times(w.scores, rows, w.values, w);
@@ -238,12 +244,13 @@ void run(const Attention& a, i64 threads, bool backward) {
                                     static_cast<S*>(a.grad_qkv ? a.grad_out : a.out) + image + first,
                                     backward ? static_cast<S*>(a.grad_qkv) + 3 * image + first : nullptr};
     };
-    const i64 tasks = a.batch * a.heads;
+    // Where heads are too few to share out evenly, the forward pass splits their queries.
+    const i64 heads = a.batch * a.heads, parts = backward || threads == 1 || heads >= 8 * threads ? 1 : 4;
     parallel_for(
-        tasks, threads, [&](Arena& arena) { return plan.workspace(arena, backward); },
-        [&](i64 task, const auto& workspace) {
-          const auto own = head(task), next = head(lesser(task + 1, tasks - 1));
-          backward ? plan.backward(own, next, workspace) : plan.forward(own, next, workspace);
+        heads * parts, threads, [&](Arena& arena) { return plan.workspace(arena, backward); },
+        [&](i64 task, auto& workspace) {
+          const auto own = head(task / parts), next = head(lesser(task / parts + 1, heads - 1));
+          backward ? plan.backward(own, next, workspace) : plan.forward(own, next, task % parts, parts, workspace);
         });
   });
 }

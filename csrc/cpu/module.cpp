@@ -11,6 +11,7 @@
   X(isa, junction_backward, Junction)     \
   X(isa, attention_forward, Attention)    \
   X(isa, attention_backward, Attention)   \
+  X(isa, class_attention, ClassAttention) \
   X(isa, quantize, Quantize)              \
   X(isa, quantize_weight, QuantizeWeight) \
   X(isa, linear_epilogue, Linear)

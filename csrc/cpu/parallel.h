@@ -38,18 +38,46 @@ class Arena {
   i64 used_ = 0;
 };
 
+// Memory for the workers of one calling thread, kept from kernel to kernel. Each worker's part then stays in its own
+// core's cache, and no page is faulted in again.
+class Scratch {
+ public:
+  static Scratch& of_this_thread() {
+    static thread_local Scratch scratch;
+    return scratch;
+  }
+  ~Scratch() { delete memory_; }
+
+  void reserve(i64 workers, i64 bytes) {
+    if (workers <= workers_ && bytes <= bytes_) return;
+    workers = greater(workers, workers_), bytes = round_up(greater(bytes, bytes_), 4096);
+    Buffer<char>* larger = new Buffer<char>(workers * bytes);
+    delete memory_;
+    memory_ = larger, workers_ = workers, bytes_ = bytes;
+  }
+  char* part(i64 worker) const { return memory_->data() + worker * bytes_; }
+
+  static constexpr i64 MOST_KEPT = 2 << 20;  // bytes for each worker
+
+ private:
+  Buffer<char>* memory_ = nullptr;
+  i64 workers_ = -1, bytes_ = 0;
+};
+
 // No more threads than have a few microseconds of arithmetic each.
 inline i64 threads_for(i64 threads, double operations) {
   return greater<i64>(1, i64(lesser(double(threads), operations / 1e5)));
 }
 
 // Runs body(task, workspace) for each task. Each thread has a workspace of its own, laid out by
-// make(arena). No result may depend on which thread takes a task.
+// make(arena). No result may depend on which thread takes a task, and no task may call parallel_for.
 template <class Make, class Body> void parallel_for(i64 tasks, i64 threads, Make make, Body body) {
   Arena measure;
   make(measure);
-  const i64 workers = lesser(threads, tasks), bytes = round_up(measure.used(), 4096);
-  const Buffer<char> memory(workers * bytes);  // out here, where running out raises instead of aborting
+  const i64 workers = lesser(threads, tasks);
+  Scratch passing;
+  Scratch& memory = measure.used() <= Scratch::MOST_KEPT ? Scratch::of_this_thread() : passing;
+  memory.reserve(workers, measure.used());  // out here, where running out raises instead of aborting
   // Each thread has its own run of tasks, so that neighbours stay in one cache, and then helps others.
   struct alignas(64) Run {
     i64 next, end;
@@ -58,7 +86,7 @@ template <class Make, class Body> void parallel_for(i64 tasks, i64 threads, Make
   for (i64 t = 0; t < workers; ++t) runs[t] = {tasks * t / workers, tasks * (t + 1) / workers};
   const auto work = [&](i64 thread) {
     if (thread >= workers) return;
-    Arena arena(memory.data() + thread * bytes);
+    Arena arena(memory.part(thread));
     auto workspace = make(arena);
     for (i64 t = 0; t < workers; ++t) {
       Run& run = runs[(thread + t) % workers];

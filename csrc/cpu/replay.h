@@ -5,23 +5,30 @@
 
 namespace fas {
 
-// Calls visit(object) on all that the holders refer to, until it returns false. A holder is a dict, a class with
-// its attributes, or an instance with its class and attributes. None marks where each one ends.
+// Calls visit(object) on all that the holders refer to, until it returns false. A holder is a list, a dict, a
+// class with its attributes, or an instance with its class and attributes. None marks where each one ends.
 template <class Visit> bool visit_contents(const py::list& holders, Visit visit) {
-  for (const py::handle holder : holders) {
-    py::object table;
-    if (PyDict_Check(holder.ptr())) {
-      table = py::reinterpret_borrow<py::object>(holder);
-    } else if (PyType_Check(holder.ptr())) {
-      table = py::reinterpret_borrow<py::object>(reinterpret_cast<PyTypeObject*>(holder.ptr())->tp_dict);
+  constexpr Py_ssize_t AHEAD = 16;
+  const Py_ssize_t count = PyList_GET_SIZE(holders.ptr());
+  for (Py_ssize_t i = 0; i < count; ++i) {
+    if (i + AHEAD < count) __builtin_prefetch(PyList_GET_ITEM(holders.ptr(), i + AHEAD));
+    PyObject *holder = PyList_GET_ITEM(holders.ptr(), i), *table = nullptr, *key, *value;
+    if (PyDict_Check(holder)) {
+      table = holder;
+    } else if (PyType_Check(holder)) {
+      table = reinterpret_cast<PyTypeObject*>(holder)->tp_dict;
+    } else if (PyList_Check(holder)) {
+      for (Py_ssize_t j = 0; j < PyList_GET_SIZE(holder); ++j)
+        if (!visit(PyList_GET_ITEM(holder, j))) return false;
     } else {
       if (!visit(py::type::handle_of(holder))) return false;
-      table = py::reinterpret_steal<py::object>(PyObject_GenericGetDict(holder.ptr(), nullptr));
-      if (!table) throw py::error_already_set();
+      if (!(table = PyObject_GenericGetDict(holder, nullptr))) throw py::error_already_set();
+      Py_DECREF(table);  // the instance keeps it
     }
-    PyObject *key, *value;
-    for (Py_ssize_t position = 0; table && PyDict_Next(table.ptr(), &position, &key, &value);)
-      if (!visit(key) || !visit(value)) return false;
+    if (table && PyDict_GET_SIZE(table)) {
+      for (Py_ssize_t position = 0; PyDict_Next(table, &position, &key, &value);)
+        if (!visit(key) || !visit(value)) return false;
+    }
     if (!visit(Py_None)) return false;
   }
   return true;

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from fas.models.encoder import Encoder
 from fas.models.readout import Readout
+from fas.nn.replay import forget_replays, replayed
 from fas.settings.model import ModelSettings, NoOptions, read_options
 
 
@@ -56,14 +57,19 @@ class Model(nn.Module):
 
     def forward(self, images: Tensor, layout: StyleLayout | None = None) -> Any:
         """The logits; or, given a training batch's layout, the logits and the method's weighted auxiliary loss."""
-        if self.readout and not self.training and layout is None:
-            return self.readout(self.readout.features(self.encoder, images))
-        logits, auxiliary = self.compute(images, layout or StyleLayout())
         if layout is None:
-            return logits
+            return replayed(self, self._logits, images)
+        forget_replays(self)
+        logits, auxiliary = self.compute(images, layout)
         if auxiliary is None:
             auxiliary = logits.new_zeros(())
         return logits, auxiliary
+
+    def _logits(self, images: Tensor) -> Tensor:
+        if self.readout and not self.training:
+            return self.readout(self.readout.features(self.encoder, images))
+        logits, _ = self.compute(images, StyleLayout())
+        return logits
 
     def compute(self, images: Tensor, layout: StyleLayout) -> tuple[Tensor, Tensor | None]:
         """The logits, and the auxiliary loss if there is one."""

@@ -19,7 +19,6 @@ from fas.ops.registration import needs_gradient
 
 class _Remembered(NamedTuple):
     state: list[Any]
-    prompts: Tensor | None
     features: Tensor
 
 
@@ -72,11 +71,10 @@ class TextTower(Backbone):
         if not (shared and self._may_remember(prompts)):
             return self._encode(prompts, kernels)
         known = self._remembered
-        if known is None or known.state != self._state(kernels) or not _equal(known.prompts, prompts):
+        if known is None or known.state != self._state(prompts, kernels):
             with torch.inference_mode(False), torch.no_grad():
-                prompts = None if prompts is None else prompts.clone()
-                features = self._encode(prompts, kernels)
-            known = self._remembered = _Remembered(self._state(kernels), prompts, features)
+                features = self._encode(None if prompts is None else prompts.clone(), kernels)
+            known = self._remembered = _Remembered(self._state(prompts, kernels), features)
         return known.features.clone()
 
     def _may_remember(self, prompts: Tensor | None) -> bool:
@@ -89,8 +87,8 @@ class TextTower(Backbone):
         blocks = self.tower.transformer.resblocks
         return all(is_stock(part, self._stock) for part in others) and all(map(self._is_fusable, blocks))
 
-    def _state(self, kernels: str) -> list[Any]:
-        return [kernels, self.dtype, *map(stamp, self.parameters())]
+    def _state(self, prompts: Tensor | None, kernels: str) -> list[Any]:
+        return [kernels, self.dtype, None if prompts is None else stamp(prompts), *map(stamp, self.parameters())]
 
     def _is_fusable(self, block: nn.Module) -> bool:
         parts = _parts(block)
@@ -153,9 +151,3 @@ def _pack(first: list[int], second: list[int], prompt_tokens: int) -> dict[str, 
         "visible": ((owner == 0) | (owner == owner[:, None])).tril(),
         "ends": torch.tensor([shared + len(first_places) - 1, len(owner) - 1]),
     }
-
-
-def _equal(first: Tensor | None, second: Tensor | None) -> bool:
-    if first is None or second is None:
-        return first is second
-    return torch.equal(first, second)

@@ -9,11 +9,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from fas.nn.adapter import Grid, SAdapter, Taps
+from fas.nn.adapter import Grid, Taps
 from fas.nn.branches import Attention, Mlp
 from fas.nn.context import ForwardPass, Types, current_pass, within
 from fas.nn.half import Half, Residual
-from fas.nn.replay import Replays, may_replay
 from fas.nn.stock import classes, is_stock
 from fas.ops import private
 from fas.ops.junction import Bottleneck, Joined
@@ -136,7 +135,6 @@ def _cut_masks(masks: Masks, part: tuple[slice, ...]) -> Masks:
 
 
 _BLOCK = classes(AdaptedBlock)
-_ADAPTER_METHODS = {name: getattr(SAdapter, name) for name in ("mix_prefix", "mix_patches", "draw_mask")}
 
 
 class Blocks(nn.Sequential):
@@ -144,23 +142,6 @@ class Blocks(nn.Sequential):
 
     def forward(self, x: Tensor) -> Tensor:
         types, forward_pass = Types.of(x), current_pass()
-        if torch.compiler.is_compiling():
-            return self.run(x, types, forward_pass)
-        if may_replay(x, forward_pass):
-            return self.replays.run(self, x, types, forward_pass)
-        vars(self).pop("replays", None)  # training, or another device, has no use for their memory
-        return self.run(x, types, forward_pass)
-
-    @property
-    def replays(self) -> Replays:
-        return vars(self).get("replays") or vars(self).setdefault("replays", Replays())
-
-    def runs_only_our_code(self, types: Types) -> bool:
-        """Whether a pass calls no module, and nothing that a user wrote."""
-        adapters = (module for module in self.modules() if isinstance(module, SAdapter))
-        return all(is_fused(block, types) for block in self) and all(map(_has_stock_methods, adapters))
-
-    def run(self, x: Tensor, types: Types, forward_pass: ForwardPass) -> Tensor:
         residual = Residual(x.to(types.wide))
         kernels = "auto"  # of the block that left something pending
         with types.autocast(False):
@@ -186,8 +167,3 @@ def _call_block(block: nn.Module, x: Tensor, forward_pass: ForwardPass) -> Tenso
 def is_fused(block: Any, types: Types) -> bool:
     """Whether no module of it is called."""
     return is_stock(block, _BLOCK) and Plan(block, types, ForwardPass()).fused
-
-
-def _has_stock_methods(adapter: SAdapter) -> bool:
-    """Of those that a fused block calls."""
-    return all(getattr(adapter, name) == method.__get__(adapter) for name, method in _ADAPTER_METHODS.items())

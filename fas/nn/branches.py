@@ -3,7 +3,6 @@
 from typing import Any
 
 import timm.layers
-import torch
 from torch import Tensor, nn
 
 from fas.nn.context import Types
@@ -11,6 +10,7 @@ from fas.nn.frozen import fused_layer
 from fas.nn.stock import classes, is_idle, is_stock
 from fas.ops import private
 from fas.ops.attention import attention
+from fas.ops.class_attention import class_attention
 from fas.ops.frozen import Layer, frozen_layers
 
 _ATTENTION = classes(timm.layers.Attention)
@@ -42,26 +42,9 @@ class Attention:
         return _linear(self.parts["proj"], self.proj, attended.flatten(2), types)
 
     def run_class_token(self, normed: Tensor, types: Types) -> Tensor:
-        """The first token of `run`.
-
-        With one query it is far cheaper to take the query back through the keys' weights, and to mix the
-        tokens before the values' weights, than to compute any key or value. The keys' bias cancels.
-        """
+        """The first token of `run`."""
         assert self.qkv is not None
-        heads, size = self.module.num_heads, self.module.head_dim
-        for_queries, for_keys, for_values = self.qkv.weight.to(types.compute).unflatten(0, (3, heads, size))
-        biases = None if self.qkv.bias is None else self.qkv.bias.to(types.compute).unflatten(0, (3, -1))
-
-        to_query = Layer(for_queries.flatten(0, 1), None if biases is None else biases[0])
-        query = frozen_layers(normed[:, 0], to_query, kernels=self.kernels)
-        by_head = query.unflatten(1, (heads, size)).transpose(0, 1)
-        probe = (by_head @ for_keys).transpose(0, 1)  # [B, heads, D]
-        tokens = normed.to(types.wide)
-        weights = torch.softmax(probe.to(types.wide) @ tokens.mT * size**-0.5, 2)
-        mixed = (weights @ tokens).to(types.compute).transpose(0, 1)  # [heads, B, D]
-        values = (mixed @ for_values.mT).transpose(0, 1).flatten(1)
-        if biases is not None:
-            values = values + biases[2]
+        values = class_attention(normed, self.qkv, self.module.num_heads, kernels=self.kernels)
         return _linear(self.parts["proj"], self.proj, values[:, None], types)
 
 

@@ -1,25 +1,22 @@
-"""Inference on a CPU replays the blocks' pass from a recording, which saves the Python around a hundred kernels.
+"""Inference on a CPU replays a model's pass from a recording, which saves the Python around a hundred kernels.
 
 Only a pass that runs none of a user's code is recorded, and it is replayed only while its snapshot holds.
 """
 
 import collections
-import dataclasses
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import has_torch_function
 
-from fas.nn.adapter import Taps
-from fas.nn.context import ForwardPass, Types
-from fas.nn.frozen import autocast_dtype
-from fas.nn.snapshot import Snapshot
+from fas.nn.snapshot import UNWATCHED, Snapshot
+from fas.nn.stock import runs_only_library_code
 from fas.ops import native, private
 from fas.ops.backends import select
-from fas.ops.recording import Recording, Results, record
+from fas.ops.recording import Recording, is_ordinary, record
 
 MOST_BYTES = 128 * 2**20  # of one model's idle recordings
 MOST_RECORDINGS = 16
@@ -27,28 +24,44 @@ MOST_COUNTED = 256  # kinds of call
 LONGEST_WAIT = 512  # calls
 REPAID_AFTER = 16  # replays, which save about what the recording cost
 
-_TAPS = [field.name for field in dataclasses.fields(Taps)]
+Forward = Callable[[Any], Any]
 
 
-def may_replay(x: Tensor, forward_pass: ForwardPass) -> bool:
-    """Not where a tracer, a mode or a subclass of Tensor expects to see each operation."""
-    if torch.is_grad_enabled() or not x.is_cpu or not x.numel() or forward_pass.grid is None or forward_pass.taps:
+def replayed(model: nn.Module, forward: Forward, x: Any) -> Any:
+    """`forward(x)`, which must depend on nothing but `x` and the model."""
+    if torch.compiler.is_compiling():
+        return forward(x)
+    if model.training or not isinstance(x, Tensor) or not x.is_cpu:
+        forget_replays(model)
+        return forward(x)
+    return replays_of(model).run(model, forward, x) if _may_replay(x) else forward(x)
+
+
+def forget_replays(model: nn.Module) -> None:
+    """Training, or another device, has no use for their memory."""
+    if not torch.compiler.is_compiling():
+        vars(model).pop(UNWATCHED, None)
+
+
+def _may_replay(x: Tensor) -> bool:
+    """Not where autograd, a tracer, a mode or a subclass of Tensor expects to see each operation."""
+    if torch.is_grad_enabled() or private.in_dispatch_mode() or torch.jit.is_tracing() or has_torch_function((x,)):
         return False
-    if type(x) is not Tensor or private.in_dispatch_mode() or torch.jit.is_tracing() or has_torch_function((x,)):
+    if private.in_transform() or native.listening.recorder or not is_ordinary(x) or not x.numel():
         return False
-    return select("auto", x.device, autocast_dtype(x) or x.dtype) == "cpp"
+    return select("auto", x.device, torch.float32) == "cpp"
 
 
 @dataclass(eq=False)
 class _Recorded:
-    call: Hashable  # all that it depends on, other than the modules
+    call: Hashable  # all that it depends on, other than the model
     snapshot: Snapshot
     recording: Recording
     replays: int = 0
 
 
 class Replays:
-    """The recordings of one `Blocks`. A thread takes one out to use it, so there is no lock to wait for or to fork."""
+    """The recordings of one model. A thread takes one out to use it, so there is no lock to wait for or to fork."""
 
     def __init__(self) -> None:
         self.idle: list[_Recorded] = []  # with the one used last at the end
@@ -58,40 +71,29 @@ class Replays:
         """A copy has other addresses, so it starts with none."""
         return Replays, ()
 
-    def run(self, blocks: Any, x: Tensor, types: Types, forward_pass: ForwardPass) -> Tensor:
-        """`blocks.run`."""
-
-        def plain(x: Tensor) -> Results:
-            own = dataclasses.replace(forward_pass, taps=None if forward_pass.taps is None else [])
-            tokens = blocks.run(x, types, own)
-            return [tokens, *(getattr(taps, name) for taps in own.taps or () for name in _TAPS)]
-
-        asked = forward_pass.trimmed is blocks, forward_pass.taps is None, forward_pass.tapped, forward_pass.kept_from
-        call = (x.shape, types, forward_pass.grid, asked, native.cpu_module(), torch.get_num_threads())
-        if recorded := self._take(call, blocks):
-            with types.autocast(False):
-                results = recorded.recording.replay(x)
+    def run(self, model: nn.Module, forward: Forward, x: Tensor) -> Any:
+        autocast = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
+        kernels = native.cpu_module(), torch.get_num_threads()
+        call = (x.shape, x.stride(), x.dtype, autocast, torch.get_default_dtype(), kernels)
+        if recorded := self._take(call, model):
+            result = recorded.recording.replay(x)
             recorded.replays += 1
             if recorded.replays == REPAID_AFTER:
                 self.plain_calls.pop(call, None)
             self._keep(recorded)
-        elif self._is_due(call) and _can_record(blocks, x, types):
-            snapshot = Snapshot(blocks)
-            results, recording = record(plain, x)
-            if recording and recording.size <= MOST_BYTES and snapshot.holds(blocks):
-                self._keep(_Recorded(call, snapshot, recording))
-        else:
-            return blocks.run(x, types, forward_pass)
-        tokens, *tapped = results
-        if forward_pass.taps is not None:
-            forward_pass.taps += [Taps(*tapped[i : i + len(_TAPS)]) for i in range(0, len(tapped), len(_TAPS))]
-        assert tokens is not None
-        return tokens
+            return result
+        if not (self._is_due(call) and _can_record(model)):
+            return forward(x)
+        snapshot = Snapshot([model])
+        result, recording = record(forward, x)
+        if recording and recording.size <= MOST_BYTES and snapshot.holds([model]):
+            self._keep(_Recorded(call, snapshot, recording))
+        return result
 
-    def _take(self, call: Hashable, blocks: Any) -> _Recorded | None:
+    def _take(self, call: Hashable, model: nn.Module) -> _Recorded | None:
         for recorded in self.idle[::-1]:
             if recorded.call == call and self._remove(recorded):
-                if recorded.snapshot.holds(blocks):
+                if recorded.snapshot.holds([model]):
                     return recorded
                 self.idle.clear()  # they may hold on to weights that were replaced
         return None
@@ -120,9 +122,16 @@ class Replays:
         return (count > 1 and count.bit_count() == 1) or count % LONGEST_WAIT == 0
 
 
-def _can_record(blocks: Any, x: Tensor, types: Types) -> bool:
-    """Another backend's launches would go unseen."""
-    if not blocks.runs_only_our_code(types):
+def replays_of(model: nn.Module) -> Replays:
+    return vars(model).get(UNWATCHED) or vars(model).setdefault(UNWATCHED, Replays())
+
+
+def _can_record(model: nn.Module) -> bool:
+    modules = list(model.modules())
+    if any(module.training for module in modules) or not runs_only_library_code(modules):
         return False
-    kernels = {module.kernels for module in blocks.modules() if hasattr(module, "kernels")}
-    return all(select(name, x.device, types.compute) == "cpp" for name in kernels)
+    attributes = (value for module in modules for value in vars(module).values() if isinstance(value, Tensor))
+    if not all(map(is_ordinary, (*model.parameters(), *model.buffers(), *attributes))):
+        return False
+    # Another backend's launches would go unseen.
+    return all(getattr(module, "kernels", "auto") in ("auto", "cpp") for module in modules)

@@ -3,7 +3,8 @@
 It is asked at every call, so nothing that a user does to a model later can be missed.
 """
 
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import nn
@@ -33,3 +34,33 @@ def is_idle(module: Any) -> bool:
     if type(module) is nn.Dropout:
         return is_stock(module, _DROPOUT) and not (module.p and module.training)
     return module is None or is_stock(module, _IDENTITY)
+
+
+_LIBRARY_CLASSES = ("fas.", "timm.", "open_clip.", "torch.nn.modules.")
+_LIBRARIES = ("fas", "timm", "open_clip", "torch", "typing_extensions")  # the last wraps what is deprecated
+
+
+def runs_only_library_code(modules: Sequence[nn.Module]) -> bool:
+    """Whether none has a hook, a class or a method that a user wrote. Such code may do anything at each call."""
+    if any(private.is_intercepted(module) or any(map(callable, vars(module).values())) for module in modules):
+        return False
+    kinds = {kind for module in modules for kind in type(module).__mro__} - {object}
+    if not all(kind.__module__.startswith(_LIBRARY_CLASSES) for kind in kinds):
+        return False
+    return all(_is_library_code(member) for kind in kinds for member in vars(kind).values())
+
+
+def _is_library_code(member: Any) -> bool:
+    """Or no code at all."""
+    if isinstance(member, property):
+        member = member.fget
+    elif isinstance(member, staticmethod | classmethod):
+        member = member.__func__
+    if not inspect.isfunction(member):
+        return isinstance(member, type) or inspect.isgetsetdescriptor(member) or not _acts(member)
+    package = member.__globals__.get("__name__", "").partition(".")[0]  # `functools.wraps` would disguise `__module__`
+    return package in _LIBRARIES and _is_library_code(getattr(member, "__wrapped__", None))
+
+
+def _acts(member: Any) -> bool:
+    return callable(member) or hasattr(member, "__get__")

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from fas.nn.adapter import Taps
 from fas.nn.block import Blocks
 from fas.nn.context import ForwardPass, current_pass, within
+from fas.nn.replay import replayed
 from fas.nn.stock import classes, is_stock
 
 _BLOCKS = classes(Blocks)
@@ -34,17 +35,20 @@ class AdaptedVit(nn.Module):
         **options: Any,
     ) -> Any:
         """timm's. Given `taps`, it fills them and returns the features before the head, pooled outside autocast."""
-        forward_pass = self._new_pass(x)
-        if self._reads_class_token_only():
-            forward_pass.trimmed = self.get_submodule("blocks")
+        if taps is None and not (arguments or options):
+            return replayed(self, self._as_timm, x)
         if taps is None:
-            return within(forward_pass, super().forward, x, *arguments, **options)
+            return self._as_timm(x, *arguments, **options)
+        forward_pass = self._new_trimmed_pass(x)
         forward_pass.taps = taps
         forward_pass.kept_from = kept_from
         forward_pass.tapped = tapped
         tokens = within(forward_pass, self.forward_features, x, *arguments, **options)
         with torch.autocast(x.device.type, enabled=False):
             return self.forward_head(tokens.to(x.dtype), pre_logits=True)  # type: ignore[operator]
+
+    def _as_timm(self, x: Any, *arguments: Any, **options: Any) -> Any:
+        return within(self._new_trimmed_pass(x), super().forward, x, *arguments, **options)
 
     def forward_features(self, x: Any, *arguments: Any, **options: Any) -> Tensor:
         forward_pass = current_pass()
@@ -70,6 +74,12 @@ class AdaptedVit(nn.Module):
         else:
             grid = getattr(self.patch_embed, "grid_size", None)
         return ForwardPass(self, grid, self.recomputes)
+
+    def _new_trimmed_pass(self, x: Any) -> ForwardPass:
+        forward_pass = self._new_pass(x)
+        if self._reads_class_token_only():
+            forward_pass.trimmed = self.get_submodule("blocks")
+        return forward_pass
 
     def _reads_class_token_only(self) -> bool:
         vit: Any = self

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fas.ops import linear, native
 
-OPERATIONS = ("histogram", "style", "junction", "attention", "layers")
+OPERATIONS = ("histogram", "style", "junction", "attention", "class_attention", "layers")
 
 
 def obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
@@ -64,6 +64,13 @@ def attention_forward(**fields: Any) -> None:
 
 def attention_backward(**fields: Any) -> None:
     native.cpu("attention_backward", _with_attention_sizes(fields))
+
+
+def class_attention(**fields: Any) -> None:
+    batch, tokens, dim = fields["x"].shape
+    size = fields["out"].shape[1] // fields["heads"]
+    fields.update(batch=batch, tokens=tokens, dim=dim, size=size, dtype=fields["x"].dtype)
+    native.cpu("class_attention", fields)
 
 
 layer_forward = linear.forward

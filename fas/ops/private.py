@@ -18,10 +18,16 @@ def in_dispatch_mode() -> bool:
     return _python_dispatch.is_in_torch_dispatch_mode()
 
 
+def in_transform() -> bool:
+    """Of `torch.func`, or in forward-mode differentiation."""
+    return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+
+
 # Recording torch's operations.
 
 
 DispatchMode = _python_dispatch.TorchDispatchMode
+CAST = torch.ops.aten._to_copy.default
 leaves = _pytree.tree_leaves
 map_only = _pytree.tree_map_only
 
@@ -36,8 +42,22 @@ def in_this_thread(mode: DispatchMode) -> Iterator[None]:
         _python_dispatch._pop_mode()
 
 
-def writes_to_an_argument(operation: Any) -> bool:
-    return operation._schema.is_mutable
+def written_arguments(operation: Any, arguments: Any, options: dict[str, Any]) -> list[Any]:
+    declared = operation._schema.arguments
+    given = dict(zip((argument.name for argument in declared), arguments, strict=False)) | options
+    return [given.get(argument.name) for argument in declared if argument.alias_info and argument.alias_info.is_write]
+
+
+@functools.cache
+def with_out(operation: Any) -> Any:
+    """The overload that takes the same arguments and an `out`, or None."""
+
+    def signature(overload: Any) -> list[tuple[str, str]]:
+        return [(argument.name, str(argument.type)) for argument in overload._schema.arguments]
+
+    packet = operation.overloadpacket
+    overloads = (getattr(packet, name) for name in packet.overloads())
+    return next((each for each in overloads if signature(each) == [*signature(operation), ("out", "Tensor")]), None)
 
 
 # Modules.

@@ -1,6 +1,7 @@
 """A replayed pass gives what a plain one would, bit for bit, whatever was done to the model in between."""
 
 import copy
+import functools
 import gc
 import io
 import weakref
@@ -15,7 +16,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import fas
 from fas.models.precision import has_int8
 from fas.nn import SAdapter, replay
-from fas.nn.block import Blocks
+from fas.nn.context import current_pass
 from fas.ops.recording import record
 from tests.support import TINY, awaken
 
@@ -32,13 +33,13 @@ def _without_gradients():
 @pytest.fixture
 def plain_passes(monkeypatch):
     """Grows by one with each pass that is not replayed."""
-    passes, run = [], Blocks.run
-    monkeypatch.setattr(Blocks, "run", lambda *arguments: passes.append(1) or run(*arguments))
+    passes = []
+    monkeypatch.setattr("fas.nn.block.current_pass", lambda: passes.append(1) or current_pass())
     return passes
 
 
 def recorded(method="s-adapter", precision="fp32", **settings):
-    model = awaken(fas.create_model(method, **TINY, precision=precision, **settings), 0.1).eval()
+    model = awaken(fas.create_model(method, **TINY | settings, precision=precision), 0.1).eval()
     for images in IMAGES[:2]:
         model(images)
     assert len(recordings(model)) == 1
@@ -46,12 +47,12 @@ def recorded(method="s-adapter", precision="fp32", **settings):
 
 
 def recordings(model):
-    return model.encoder.vit.blocks.replays.idle
+    return replay.replays_of(model).idle
 
 
 def plainly(function, *arguments):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("fas.nn.block.may_replay", lambda *_: False)
+        patch.setattr("fas.nn.replay._may_replay", lambda *_: False)
         return function(*arguments)
 
 
@@ -62,7 +63,10 @@ def plainly(function, *arguments):
         ("s-adapter", {}),
         ("s-adapter", {"adapter": {"kind": "none"}}),
         ("s-adapter", {"adapter": {"bins": 2}}),
+        ("s-adapter", {"adapter": {"placement": "serial"}}),
+        ("s-adapter", {"readout": True}),
         ("s-cptl", {"prompts": {"depth": 1}}),
+        ("s-cptl", {"prompts": {"variant": "coop"}}),
     ],
 )
 def test_a_replay_gives_the_plain_result(method, settings, precision, plain_passes):
@@ -74,29 +78,27 @@ def test_a_replay_gives_the_plain_result(method, settings, precision, plain_pass
         assert torch.equal(logits, plainly(model, images))
 
 
-def test_taps_and_tokens_are_the_callers_own():
-    encoder = recorded().encoder
-
-    def values(images):
-        features, taps = encoder(images, tapped=1, kept_from=0)
-        return [features, *(value for tap in taps for value in vars(tap).values())]
-
-    found = [values(images) for images in IMAGES[:5]]
-    assert len(encoder.vit.blocks.replays.idle) == 2
-    torch.testing.assert_close(found, [plainly(values, images) for images in IMAGES[:5]], rtol=0, atol=0)
-
-
 def test_a_timm_model_is_replayed_in_and_out_of_autocast_and_inference_mode(plain_passes):
     vit = awaken(fas.add_adapters(timm.create_model("test_vit", img_size=32, depth=2))).eval()
     for autocast in (True, False):
         with torch.autocast("cpu", enabled=autocast):
             with torch.inference_mode():
-                found = [vit.forward_features(images) for images in IMAGES[:3]]
+                found = [vit(images) for images in IMAGES[:3]]
             plain_passes.clear()
-            found.append(vit.forward_features(IMAGES[3]))
+            found.append(vit(IMAGES[3]))
             assert not plain_passes
-            expected = [plainly(vit.forward_features, images) for images in IMAGES[:4]]
+            expected = [plainly(vit, images) for images in IMAGES[:4]]
         torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
+def test_a_weight_that_autocast_has_cached_is_read_again():
+    vit = awaken(fas.add_adapters(timm.create_model("test_vit", img_size=32, depth=1))).eval()
+    with torch.autocast("cpu"):
+        before, *_ = (vit(IMAGES[0]) for _ in range(3))
+    vit.head.weight.neg_()
+    with torch.autocast("cpu"):
+        assert recordings(vit)
+        assert torch.equal(after := vit(IMAGES[0]), plainly(vit, IMAGES[0])) and not torch.equal(after, before)
 
 
 def assign_data(tensor, change):
@@ -157,31 +159,50 @@ def test_an_edit_is_seen(edit, monkeypatch):
     assert all(torch.equal(logits, expected) for logits in found)
 
 
-@pytest.mark.parametrize("edit", [lambda blocks: blocks.pop(0), lambda blocks: blocks.append(blocks[0]), Blocks.double])
-def test_an_edit_of_all_the_blocks_is_seen(edit):
-    model = recorded()
-    edit(model.encoder.vit.blocks)
-    if edit is Blocks.double:
-        model.double()
-    assert torch.equal(model(IMAGES[0]), plainly(model, IMAGES[0]))
+OUTER_EDITS = {
+    "order": lambda model: model.encoder.vit.blocks.append(model.encoder.vit.blocks.pop(0)),
+    "more blocks": lambda model: model.encoder.vit.blocks.append(model.encoder.vit.blocks[0]),
+    "type": lambda model: model.double(),
+    "buffer": lambda model: setattr(model.encoder, "mean", model.encoder.mean + 1),
+    "pooling": lambda model: setattr(model.encoder.vit, "global_pool", "avg"),
+    "list": lambda model: model.readout.patch_blocks.__setitem__(0, 0),
+    "own attribute": lambda model: setattr(model, "readout", None),
+    "own method": lambda model: setattr(model, "_logits", negated(model._logits)),
+}
 
 
-@pytest.mark.parametrize("name", ["forward", "mix_prefix", "mix_patches", "draw_mask"])
-def test_a_users_code_runs_at_every_call(name):
+@pytest.mark.parametrize("edit", OUTER_EDITS)
+def test_an_edit_around_the_blocks_is_seen(edit):
+    model = recorded(readout=True)
+    before = model(IMAGES[0])
+    OUTER_EDITS[edit](model)
+    assert torch.equal(after := model(IMAGES[0]), plainly(model, IMAGES[0])) and not torch.equal(after, before)
+
+
+@pytest.mark.parametrize("owner", ["instance", "class", "subclass"])
+@pytest.mark.parametrize(
+    ("path", "name"),
+    [("", "compute"), ("encoder.vit", "pool"), ("encoder.vit.blocks.0.adapter_mlp", "mix_patches")],
+)
+def test_a_users_code_runs_at_every_call(path, name, owner, monkeypatch):
     model, calls = recorded(), []
-    adapter = model.encoder.vit.blocks[0].adapter_mlp
-    method = getattr(adapter, name)
-    setattr(adapter, name, lambda *arguments, **options: calls.append(1) or method(*arguments, **options))
+    module = model.get_submodule(path)
+    method = getattr(module if owner == "instance" else type(module), name)
+
+    @torch.no_grad()
+    @functools.wraps(method)
+    def counted(*arguments, **options):
+        calls.append(1)
+        return method(*arguments, **options)
+
+    if owner == "subclass":
+        module.__class__ = type("Mine", (type(module),), {name: counted})
+    else:
+        monkeypatch.setattr(module if owner == "instance" else type(module), name, counted)
     for images in IMAGES:
         calls.clear()
         model(images)
         assert calls
-
-
-def test_dropout_draws_anew():
-    model = recorded().train()
-    found = [model(IMAGES[0]) for _ in range(5)]
-    assert recordings(model) and not torch.equal(found[-1], found[-2])
 
 
 def test_a_mode_sees_every_operation():
@@ -220,8 +241,7 @@ def test_kept_memory_is_bounded(monkeypatch):
         for _ in range(2):
             model(IMAGES.flatten(0, 1)[:size])
         assert 0 < sum(kept.recording.size for kept in recordings(model)) <= most
-    with torch.enable_grad():
-        model(IMAGES[0])
+    model.train()(IMAGES[0])
     assert not recordings(model)
 
 
@@ -250,13 +270,16 @@ def test_buffers_are_used_again_once_they_are_free():
         kept = x + 1
         for _ in range(20):
             x = x * 2
-        return [kept, x]
+        return kept + x
 
     _, recording = record(chain, torch.zeros(100))
     assert len(recording.buffers) == 4
     torch.testing.assert_close(recording.replay(torch.ones(100)), chain(torch.ones(100)))
 
 
-def test_a_function_that_reads_a_value_is_not_recorded():
-    results, recording = record(lambda x: [x + x.item()], torch.ones(1))
-    assert results[0] == 2 and recording is None
+@pytest.mark.parametrize(
+    "function", [lambda x: x + x.item(), lambda x: 2 * x[x > 0], lambda x: torch.tensor([1.0]).add_(x)]
+)
+def test_what_depends_on_a_value_or_changes_a_constant_is_not_recorded(function):
+    result, recording = record(function, torch.ones(1))
+    assert result == 2 and recording is None

@@ -91,7 +91,8 @@ def test_a_mode_can_be_kept_to_one_thread():
 
     class Noting(private.DispatchMode):
         def __torch_dispatch__(self, operation, types, arguments=(), options=None):
-            seen.append(private.writes_to_an_argument(operation))
+            options = options or {}
+            seen.append(len(private.written_arguments(operation, arguments, options)))
             return operation(*arguments, **options)
 
     x = torch.ones(1)
@@ -99,7 +100,7 @@ def test_a_mode_can_be_kept_to_one_thread():
         assert not private.in_dispatch_mode()
         x.neg().neg_()
     x.neg()
-    assert seen == [False, True]
+    assert seen == [0, 1]
 
 
 def test_nested_tensors_are_found():
@@ -122,6 +123,7 @@ def test_asking_for_an_address_is_no_write():
     assert private.memory_address(weight[1:]) == address and private.is_unwritten(weight)
 
 
+<<<<<<< HEAD
 def test_lerping_many_tensors():
     tensors = [torch.zeros(2), torch.ones(3)]
     private.lerp_all(tensors, [torch.full((2,), 4.0), torch.full((3,), 5.0)], 0.25)
@@ -132,3 +134,16 @@ def test_lerping_many_tensors():
 def test_a_graphs_pool_can_be_abandoned():
     """tests/training/test_first_batch.py calls these on a GPU."""
     assert callable(torch._C._cuda_endAllocateToPool) and callable(torch._C._cuda_releasePool)
+=======
+def test_an_overload_with_out_is_found():
+    aten = torch.ops.aten
+    assert private.with_out(aten.sub.Tensor) is aten.sub.out
+    assert private.with_out(aten.native_layer_norm.default) is None
+
+
+def test_transforms_are_seen():
+    assert not private.in_transform()
+    torch.vmap(lambda x: x if private.in_transform() else None)(torch.ones(1))
+    with torch.autograd.forward_ad.dual_level():
+        assert private.in_transform()
+>>>>>>> 6d0ada6 (Replay the whole model, and give the class token's attention a kernel)
