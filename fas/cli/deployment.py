@@ -140,7 +140,7 @@ def export(
     Args:
         run: A run folder.
         file: The .onnx file; with --pack, a folder.
-        precision: int8 gives a quarter of the size.
+        precision: int8 gives a smaller and faster file, whose scores move a little.
         crops_only: The model alone, for crops from your own detector.
         pack: Instead of ONNX, write the run with its backbone, for a machine with no network.
         weights: A local file of the backbone's weights, instead of a download.

@@ -1,4 +1,7 @@
-"""Where a picture's bytes lie: in a file, or in memory."""
+"""Where a picture's bytes lie: in a file, or in memory.
+
+Paths stay strings here. pathlib interns each name, and over a data set Python keeps rebuilding its table of those.
+"""
 
 import io
 import os
@@ -33,7 +36,7 @@ class Origin:
     @contextmanager
     def open(self) -> Iterator[BinaryIO]:
         try:
-            with Path(self.name).open("rb") if self.content is None else io.BytesIO(self.content) as file:
+            with open(self.name, "rb") if self.content is None else io.BytesIO(self.content) as file:  # noqa: PTH123
                 yield file
         except OSError as error:
             raise unreadable(self.name, error) from None
@@ -57,7 +60,7 @@ def origin_of(source: object) -> Origin:
 
 def _of_path(path: str) -> Origin:
     try:
-        mode = Path(path).stat().st_mode
+        mode = os.stat(path).st_mode  # noqa: PTH116
     except (OSError, ValueError) as error:
         raise _no_file(path, error) from None
     if stat.S_ISREG(mode):
