@@ -43,10 +43,17 @@ def cpu_module() -> tuple[Compilations, str]:
     return objects, f"{CXX} -fopenmp"
 
 
+def default_architectures() -> str:
+    """Turing to Blackwell, as far as this nvcc knows them, and PTX for what comes later."""
+    known = subprocess.run([str(NVCC), "--list-gpu-code"], capture_output=True, text=True).stdout.split()
+    newer = [name for name in ("10.0", "12.0") if f"sm_{name.replace('.', '')}" in known]
+    return " ".join(["7.5", "8.0", "8.6", "8.9", "9.0", *newer]) + "+PTX"
+
+
 def cuda_architectures() -> str:
     """nvcc's flags for TORCH_CUDA_ARCH_LIST, such as "8.0;9.0+PTX"."""
     flags = []
-    for entry in (os.environ.get("TORCH_CUDA_ARCH_LIST") or "7.5 8.0 8.6 8.9 9.0+PTX").replace(";", " ").split():
+    for entry in (os.environ.get("TORCH_CUDA_ARCH_LIST") or default_architectures()).replace(";", " ").split():
         number = entry.removesuffix("+PTX").replace(".", "")
         if not re.fullmatch(r"\d+[af]?", number):
             raise SystemExit(f"TORCH_CUDA_ARCH_LIST takes numbers such as 8.0 or 9.0+PTX, not {entry!r}")

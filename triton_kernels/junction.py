@@ -7,17 +7,13 @@ import torch
 import triton
 import triton.language as tl
 
-from fas.triton_kernels.common import block_size, blocks, dot, launch, load, store
+from fas.triton_kernels.activation import quick_gelu
+from fas.triton_kernels.common import block_size, blocks, dot_for, launch, load, store
 
-ROWS = tl.constexpr(16)  # tokens to a program
-SPAN = tl.constexpr(64)  # of the wide axis
-
-
-@triton.jit
-def _quick_gelu(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """The value and the derivative."""
-    gate = 1.0 / (1.0 + tl.exp(tl.minimum(-1.702 * x, 80.0)))
-    return x * gate, gate + 1.702 * x * gate * (1.0 - gate)
+# Tokens to a program, and how much of the wide axis it takes at a time. Each backward program writes its own sums for
+# the adapters' weights, which cost as much traffic as ten tokens do, so it takes many.
+FORWARD_TILE = {"ROWS": 16, "SPAN": 64}
+BACKWARD_TILE = {"ROWS": 64, "SPAN": 32}
 
 
 @triton.jit
@@ -62,7 +58,7 @@ def _activate(
     prefix: tl.tensor, patches: tl.tensor, dropout_mask: tl.tensor, mask_scale: tl.tensor,
     row: tl.tensor, valid: tl.tensor, N: tl.constexpr, P: tl.constexpr, UP: tl.constexpr, BLOCK: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
-    value, slope = _quick_gelu(_load_parts(prefix, patches, row, valid, N, P, UP, BLOCK))
+    value, slope = quick_gelu(_load_parts(prefix, patches, row, valid, N, P, UP, BLOCK))
     if dropout_mask is not None:
         column = tl.arange(0, BLOCK)[None, :]
         drawn = tl.load(dropout_mask + row * UP + column, mask=valid & (column < UP), other=0)
@@ -79,7 +75,9 @@ def junction_forward(
     next_prefix: tl.tensor, next_patches: tl.tensor, unit: tl.tensor, inverse_deviation: tl.tensor,
     projected: tl.tensor, rows: tl.tensor, eps: tl.tensor, mask_scale: tl.tensor,
     N: tl.constexpr, P: tl.constexpr, D: tl.constexpr, UP: tl.constexpr, DOWN: tl.constexpr, BLOCK: tl.constexpr,
+    ROWS: tl.constexpr, SPAN: tl.constexpr,
 ) -> None:  # fmt: skip
+    TYPE: tl.constexpr = normed.dtype.element_ty
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     valid, narrow = row < rows, tl.arange(0, BLOCK)
     if UP:
@@ -98,7 +96,7 @@ def junction_forward(
             x += added
         if UP:
             up = load(up_weight + d * UP + narrow[:, None], (d < D) & (narrow < UP)[:, None])
-            x += dot(activated, up, tl.zeros_like(x)) + load(up_bias + d, d < D)
+            x += dot_for(activated, up, TYPE) + load(up_bias + d, d < D)
         store(total + at, x, mask)
         count = tl.minimum(D - start, SPAN).to(tl.float32)
         own = tl.sum(x, 1, keep_dims=True) / count
@@ -119,26 +117,27 @@ def junction_forward(
             store(unit + at, value, mask)
         if DOWN:
             down = load(down_weight + narrow[:, None] * D + d, (d < D) & (narrow < DOWN)[:, None])
-            hidden += dot(affine, tl.trans(down), tl.zeros_like(hidden))
+            hidden += dot_for(affine, tl.trans(down), TYPE)
     if unit is not None:
         store(inverse_deviation + row, inverse, valid)
     if DOWN:
         hidden += load(down_bias + narrow, narrow < DOWN)[None, :]
         if unit is not None:
             store(projected + row * DOWN + narrow[None, :], hidden, valid & (narrow < DOWN)[None, :])
-        result, _ = _quick_gelu(hidden)
+        result, _ = quick_gelu(hidden)
         _store_parts(next_prefix, next_patches, result, row, valid, N, P, DOWN)
 
 
 @triton.jit
 def _grad_unit(
     grad_normed: tl.tensor, grad_hidden: tl.tensor, down_weight: tl.tensor, norm_weight: tl.tensor,
-    row: tl.tensor, valid: tl.tensor, d: tl.tensor, D: tl.constexpr, DOWN: tl.constexpr,
+    row: tl.tensor, valid: tl.tensor, d: tl.tensor, D: tl.constexpr, DOWN: tl.constexpr, TYPE: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    grad = tl.zeros((ROWS, SPAN), tl.float32)
+    grad = tl.zeros((row.shape[0], d.shape[1]), tl.float32)
     if DOWN:
         narrow = tl.arange(0, grad_hidden.shape[1])[:, None]
-        grad = dot(grad_hidden, load(down_weight + narrow * D + d, (d < D) & (narrow < DOWN)), grad)
+        down = load(down_weight + narrow * D + d, (d < D) & (narrow < DOWN))
+        grad = tl.trans(dot_for(tl.trans(down), tl.trans(grad_hidden), TYPE))
     if grad_normed is not None:
         grad += load(grad_normed + row * D + d, valid & (d < D))
     return grad * load(norm_weight + d, d < D)
@@ -153,37 +152,41 @@ def junction_backward(
     grad_total: tl.tensor, grad_normed: tl.tensor, grad_next_prefix: tl.tensor, grad_next_patches: tl.tensor,
     grad_prefix: tl.tensor, grad_patches: tl.tensor, partials: tl.tensor, rows: tl.tensor, mask_scale: tl.tensor,
     N: tl.constexpr, P: tl.constexpr, D: tl.constexpr, UP: tl.constexpr, DOWN: tl.constexpr, BLOCK: tl.constexpr,
+    ROWS: tl.constexpr, SPAN: tl.constexpr,
 ) -> None:  # fmt: skip
+    """No product has the tokens as its rows: `dot` keeps 64 rows off the tensor cores."""
+    TYPE: tl.constexpr = unit.dtype.element_ty
+    STAGES: tl.constexpr = 2 if BLOCK == 16 else 1  # the next span loads meanwhile, where shared memory has room
     UP_SUMS: tl.constexpr = (UP + (UP > 0)) * D
     program = tl.program_id(0).to(tl.int64)
     row = program * ROWS + tl.arange(0, ROWS)[:, None]
     valid, narrow, sums = row < rows, tl.arange(0, BLOCK), program * (UP_SUMS + DOWN * D + DOWN)
     grad_hidden = _load_parts(grad_next_prefix, grad_next_patches, row, valid, N, P, DOWN, BLOCK)
     if DOWN:
-        _, slope = _quick_gelu(load(projected + row * DOWN + narrow[None, :], valid & (narrow < DOWN)[None, :]))
+        _, slope = quick_gelu(load(projected + row * DOWN + narrow[None, :], valid & (narrow < DOWN)[None, :]))
         grad_hidden *= slope
         store(partials + sums + UP_SUMS + DOWN * D + narrow, tl.sum(grad_hidden, 0), narrow < DOWN)
 
     mean, along = tl.zeros((ROWS, 1), tl.float32), tl.zeros((ROWS, 1), tl.float32)
-    for start in range(0, D, SPAN):
+    for start in tl.range(0, D, SPAN, num_stages=STAGES):
         d = start + tl.arange(0, SPAN)[None, :]
         value = load(unit + row * D + d, valid & (d < D))
-        grad = _grad_unit(grad_normed, grad_hidden, down_weight, norm_weight, row, valid, d, D, DOWN)
+        grad = _grad_unit(grad_normed, grad_hidden, down_weight, norm_weight, row, valid, d, D, DOWN, TYPE)
         mean += tl.sum(grad, 1, keep_dims=True) / D
         along += tl.sum(grad * value, 1, keep_dims=True) / D
         if DOWN:
             affine = value * load(norm_weight + d, d < D) + load(norm_bias + d, d < D)
-            grad_down = dot(tl.trans(grad_hidden), affine, tl.zeros((BLOCK, SPAN), tl.float32))
+            grad_down = dot_for(tl.trans(grad_hidden), affine, TYPE)
             store(partials + sums + UP_SUMS + narrow[:, None] * D + d, grad_down, (d < D) & (narrow < DOWN)[:, None])
 
     inverse = load(inverse_deviation + row, valid)
-    grad_activated = tl.zeros((ROWS, BLOCK), tl.float32)
+    grad_activated = tl.zeros((BLOCK, ROWS), tl.float32)
     if UP:
         activated, slopes = _activate(prefix, patches, dropout_mask, mask_scale, row, valid, N, P, UP, BLOCK)
-    for start in range(0, D, SPAN):
+    for start in tl.range(0, D, SPAN, num_stages=STAGES):
         d = start + tl.arange(0, SPAN)[None, :]
         at, mask = row * D + d, valid & (d < D)
-        grad = _grad_unit(grad_normed, grad_hidden, down_weight, norm_weight, row, valid, d, D, DOWN)
+        grad = _grad_unit(grad_normed, grad_hidden, down_weight, norm_weight, row, valid, d, D, DOWN, TYPE)
         grad = (grad - mean - load(unit + at, mask) * along) * inverse
         if grad_total is not None:
             grad += load(grad_total + at, mask)
@@ -195,15 +198,16 @@ def junction_backward(
             store(grad_branch + at, scaled, mask)
         if UP:
             place, exists = d * UP + narrow[:, None], (d < D) & (narrow < UP)[:, None]
-            grad_activated += dot(grad, tl.trans(load(up_weight + place, exists)), tl.zeros_like(grad_activated))
-            store(partials + sums + place, dot(tl.trans(activated), grad, tl.zeros((BLOCK, SPAN), tl.float32)), exists)
+            grad_activated += dot_for(load(up_weight + place, exists), tl.trans(grad), TYPE)
+            store(partials + sums + place, dot_for(tl.trans(activated), grad, TYPE), exists)
             store(partials + sums + UP * D + d, tl.sum(grad, 0, keep_dims=True), d < D)
     if UP:
-        _store_parts(grad_prefix, grad_patches, grad_activated * slopes, row, valid, N, P, UP)
+        _store_parts(grad_prefix, grad_patches, tl.trans(grad_activated) * slopes, row, valid, N, P, UP)
 
 
 def _launch(
     kernel: Any,
+    tile: dict[str, int],
     *,
     batch: int,
     tokens: int,
@@ -220,8 +224,9 @@ def _launch(
             fields[name] = None
     launch(
         kernel,
-        (blocks(batch * tokens, ROWS.value),),
+        (blocks(batch * tokens, tile["ROWS"]),),
         **fields,
+        **tile,
         dropout_mask=mask,
         rows=batch * tokens,
         N=tokens,
@@ -230,16 +235,16 @@ def _launch(
         UP=up_width,
         DOWN=down_width,
         BLOCK=block_size(max(up_width, down_width, 1), 16, 64),
-        num_warps=4,
         num_stages=1,
     )
 
 
 def forward(**fields: Any) -> None:
-    _launch(junction_forward, **fields)
+    _launch(junction_forward, FORWARD_TILE, num_warps=4, **fields)
 
 
 def backward(*, batch: int, tokens: int, grad_parameters: torch.Tensor, **fields: Any) -> None:
-    partials = grad_parameters.new_empty((blocks(batch * tokens, ROWS.value), len(grad_parameters)))
-    _launch(junction_backward, batch=batch, tokens=tokens, partials=partials, **fields)
+    partials = grad_parameters.new_empty((blocks(batch * tokens, BACKWARD_TILE["ROWS"]), len(grad_parameters)))
+    warps = 4 if fields["unit"].dtype is torch.bfloat16 else 8  # three tf32 products take more registers
+    _launch(junction_backward, BACKWARD_TILE, batch=batch, tokens=tokens, partials=partials, num_warps=warps, **fields)
     torch.sum(partials, 0, out=grad_parameters)

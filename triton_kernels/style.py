@@ -110,7 +110,7 @@ def _plan(tokens: Tensor) -> tuple[int, float, float, dict[str, int]]:
     domains, samples, length, channels = tokens.shape
     block = block_size(channels, 16, 64)
     side = blocks(channels, block)
-    warps = 8 if block == 64 and tokens.dtype is not torch.bfloat16 else 4  # three tf32 products take more registers
+    warps = 8 if block == 64 and tokens.dtype is not torch.bfloat16 else 4  # fp32 products take more registers
     constants = {"N": length, "C": channels, "BLOCK": block, "num_warps": warps, "num_stages": 3}
     return samples * side * (side + 1) // 2, 1 / (length * channels), 2 / ((domains - 1) * samples), constants
 

@@ -1,6 +1,6 @@
 """Fused operations. Each has a module with its reference, its public function and its autograd."""
 
-from fas.ops import junction  # noqa: F401  (for its part of the self-check)
+from fas.ops import frozen, junction  # noqa: F401  (for their parts of the self-check)
 from fas.ops.histogram import cdc_histogram
 from fas.ops.style import style_loss
 

@@ -6,9 +6,13 @@ from types import ModuleType
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-OPERATIONS = ("histogram", "style", "junction")
+from fas.ops.checks import without_autocast
+from fas.ops.linear import Epilogue
+
+OPERATIONS = ("histogram", "style", "junction", "layers")
 
 
 @functools.cache
@@ -55,3 +59,26 @@ def junction_forward(*, dtype: torch.dtype, **fields: Any) -> None:
 
 def junction_backward(*, dtype: torch.dtype, **fields: Any) -> None:
     _kernels("junction").backward(**fields)
+
+
+def layer_forward(
+    x: Tensor, weight: Tensor, bias: Tensor | None, epilogue: Epilogue, slopes: Tensor | None, int8: bool
+) -> Tensor:
+    """epilogue(x weight^T + bias), in the type of `x`."""
+    return _layer(x, weight, None if bias is None else bias.to(x.dtype), epilogue, slopes)
+
+
+def layer_backward(grad: Tensor, weight: Tensor, slopes: Tensor | None, int8: bool) -> Tensor:
+    """(grad weight) * slopes."""
+    return _layer(grad, weight.T, None, Epilogue.NONE if slopes is None else Epilogue.TIMES_SLOPES, slopes)
+
+
+def _layer(x: Tensor, weight: Tensor, bias: Tensor | None, epilogue: Epilogue, slopes: Tensor | None) -> Tensor:
+    """The product is ours only where that saves a pass over its result."""
+    kernels, weight = _kernels("layers"), weight.to(x.dtype)
+    if epilogue is not Epilogue.NONE and kernels.has_product(x, weight):
+        return kernels.product(x=x, weight=weight, bias=bias, epilogue=epilogue.name, slopes=slopes)
+    y = without_autocast(F.linear, x.contiguous(), weight, bias)
+    if epilogue is not Epilogue.NONE:
+        kernels.finish(y=y, epilogue=epilogue.name, slopes=slopes)
+    return y

@@ -1,7 +1,6 @@
 """A frozen linear layer, or two around a GELU. Nothing is saved for the weights' gradients.
 
-On a GPU, PyTorch's own layers already behave so. On a CPU the GELU saves only its derivative, so that
-the backward pass is two products and one multiplication.
+The GELU saves only its derivative, so that the backward pass is two products and one multiplication.
 """
 
 from typing import Any, NamedTuple
@@ -11,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fas.errors import FasError
+from fas.ops import selfcheck
 from fas.ops.backends import REFERENCE, launchers, select_for
 from fas.ops.checks import require_frozen
 from fas.ops.junction import quick_gelu
@@ -25,7 +25,7 @@ class Layer(NamedTuple):
 
 
 def reference(x: Tensor, first: Layer, second: Layer | None = None, quick: bool = False) -> Tensor:
-    """On a CPU it rounds where the kernel does, after the activation. On a GPU it is what runs, in the type of `x`."""
+    """On a CPU it rounds where the kernels do, after the activation. On a GPU it is PyTorch's own, in `x`'s type."""
     dtype = x.dtype
     wide = sum_dtype(dtype) if x.is_cpu else dtype
 
@@ -53,7 +53,7 @@ def frozen_layers(
     backend = select_for("layers", kernels, x.device, x.dtype)
     if not x.numel():
         return reference(x, first, second, quick)
-    if int8 and (backend == REFERENCE or x.dtype is torch.float64):
+    if int8 and (backend != "cpp" or x.dtype is torch.float64):
         raise FasError("precision='int8' needs the cpp kernels, on a CPU, and does not go with float64")
     if backend == REFERENCE:
         return reference(x, first, second, quick)
@@ -141,3 +141,14 @@ def _differentiate(saved: Named, grad: Tensor) -> Named:
 
 _backward = operator("frozen_layers_backward", _run_backward, _new_gradient)
 _forward = operator("frozen_layers", _run_forward, _new_outputs, _save, _differentiate)
+
+
+def _small_case(x: Tensor, *, kernels: str) -> Tensor:
+    """Both activations. The weights are exact in every type."""
+    width = x.shape[-1]
+    values = torch.arange(2 * width * width, device=x.device).square().remainder(61).sub(30).div(128).to(x.dtype)
+    first, second = Layer(values.view(-1, width), values[: 2 * width]), Layer(values.view(width, -1), None)
+    return torch.cat([frozen_layers(x, first, second, quick, kernels=kernels) for quick in (False, True)])
+
+
+selfcheck.CASES["layers"] = selfcheck.Case("layers", _small_case, [(2, 21, 192)])

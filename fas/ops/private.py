@@ -189,3 +189,15 @@ def abandon_pool(device: torch.device, pool: tuple[int, int]) -> None:
 def lerp_all(tensors: list[Tensor], ends: list[Tensor], weight: float) -> None:
     """In place. On a GPU, in a few launches instead of one for each tensor."""
     torch._foreach_lerp_(tensors, ends, weight)
+
+
+# Tracing, for bench/traffic.py.
+
+
+def call_kernel(operator: Any, *arguments: Any, **options: Any) -> Any:
+    """Runs the function that a custom operator was made from, past every dispatch mode."""
+    return operator._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, *arguments, **options)
+
+
+def argument_names(operator: Any) -> list[str]:
+    return [argument.name for argument in operator._schema.arguments]

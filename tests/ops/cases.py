@@ -81,7 +81,7 @@ CASES = {
     "style-tokens": Case(style_loss, lambda batch, dtype: [torch.randn(2, batch, 2, 40).to(dtype)]),
     "junction": Case(call_junction, junction_inputs, ("cpp", "triton")),
     "attention": Case(attention, lambda batch, dtype: [torch.randn(batch, 9, 3, 2, 6).to(dtype)], ("cpp",)),
-    "layers": Case(call_layers, lambda batch, dtype: [torch.randn(batch, 5, 16).to(dtype) / 4], ("cpp",)),
+    "layers": Case(call_layers, lambda batch, dtype: [torch.randn(batch, 5, 16).to(dtype) / 4], ("cpp", "triton")),
 }
 PAIRS = [
     pytest.param((name, backend), marks=[] if backend == "cpp" else [pytest.mark.gpu])

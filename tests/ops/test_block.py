@@ -25,6 +25,10 @@ class TestJunction:
         backend = use_backend(name)
         check(call_junction, backend, junction_inputs(1 if backend.emulated else 3, dtype, 50, 1, 192))
 
+    @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+    def test_sums_over_many_tokens(self, use_backend, name, dtype):
+        check(call_junction, use_backend(name), junction_inputs(3, dtype, 45))
+
     @pytest.mark.parametrize(
         "without", [("scale", "mask"), ("branch", "hidden", "up", "mask"), ("down",), ("hidden", "up", "mask", "down")]
     )

@@ -40,9 +40,11 @@ def test_the_module_imports_without_a_driver():
 
 
 @needs_nvcc
-@pytest.mark.parametrize("architecture", ["sm_75", "sm_80", "sm_90"])
+@pytest.mark.parametrize("architecture", ["sm_75", "sm_80", "sm_90", "sm_100", "sm_120"])
 def test_no_spills_and_shared_memory_that_every_gpu_has(architecture, tmp_path):
     """One compiled kernel serves every shape, and all its shared memory is static."""
+    if architecture not in subprocess.check_output(["nvcc", "--list-gpu-code"], text=True).split():
+        pytest.skip("this nvcc is older than that GPU")
     command = ["nvcc", "-std=c++17", "-O3", f"-arch={architecture}", "-cubin", "-Xptxas=-v", "-x", "cu"]
     command += [CSRC / "cuda/launchers.cuh", "-o", tmp_path / "kernels.cubin"]
     report = subprocess.run(command, capture_output=True, text=True, check=True).stderr

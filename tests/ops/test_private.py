@@ -147,3 +147,12 @@ def test_transforms_are_seen():
     with torch.autograd.forward_ad.dual_level():
         assert private.in_transform()
 >>>>>>> 6d0ada6 (Replay the whole model, and give the class token's attention a kernel)
+
+
+def test_an_operators_kernel_and_argument_names_can_be_reached():
+    @torch.library.custom_op("fas_test::double", mutates_args=())
+    def double(x: torch.Tensor) -> torch.Tensor:
+        return x * 2
+
+    assert private.call_kernel(torch.ops.fas_test.double.default, torch.ones(1)) == 2
+    assert private.argument_names(torch.ops.aten.mul_.Tensor) == ["self", "other"]
