@@ -123,7 +123,6 @@ def test_asking_for_an_address_is_no_write():
     assert private.memory_address(weight[1:]) == address and private.is_unwritten(weight)
 
 
-<<<<<<< HEAD
 def test_lerping_many_tensors():
     tensors = [torch.zeros(2), torch.ones(3)]
     private.lerp_all(tensors, [torch.full((2,), 4.0), torch.full((3,), 5.0)], 0.25)
@@ -134,7 +133,8 @@ def test_lerping_many_tensors():
 def test_a_graphs_pool_can_be_abandoned():
     """tests/training/test_first_batch.py calls these on a GPU."""
     assert callable(torch._C._cuda_endAllocateToPool) and callable(torch._C._cuda_releasePool)
-=======
+
+
 def test_an_overload_with_out_is_found():
     aten = torch.ops.aten
     assert private.with_out(aten.sub.Tensor) is aten.sub.out
@@ -146,7 +146,6 @@ def test_transforms_are_seen():
     torch.vmap(lambda x: x if private.in_transform() else None)(torch.ones(1))
     with torch.autograd.forward_ad.dual_level():
         assert private.in_transform()
->>>>>>> 6d0ada6 (Replay the whole model, and give the class token's attention a kernel)
 
 
 def test_an_operators_kernel_and_argument_names_can_be_reached():
