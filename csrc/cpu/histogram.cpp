@@ -10,11 +10,11 @@
 namespace fas::FAS_ISA {
 namespace {
 
-constexpr i64 TASK_BYTES = 16 << 10;   // of z, up to which small maps share a task
-constexpr i64 BAND_BYTES = 128 << 10;  // of z, from which a map is split
-constexpr i64 MIN_BAND_ROWS = 16;      // since each band computes two rows of its neighbours again
+constexpr i64 TASK_BYTES = 16 << 10;    // of z, up to which small maps share a task
+constexpr i64 BAND_BYTES = 128 << 10;   // of z, from which a map is split
+constexpr i64 MIN_BAND_ROWS = 16;       // since each band computes two rows of its neighbours again
 constexpr i64 CACHED_VALUES = 1 << 17;  // of x, below which fetching ahead costs more than it gains
-constexpr i64 MAX_GROUPS = 64;         // of tasks, each with its own sums for the parameters' gradients
+constexpr i64 MAX_GROUPS = 64;          // of tasks, each with its own sums for the parameters' gradients
 
 // The rows in each of the fewest bands of about `most` rows: an even number, as the convolution's tiles have two.
 i64 even_share(i64 rows, i64 most) { return round_up(ceil_div(rows, ceil_div(rows, most)), 2); }
@@ -68,7 +68,8 @@ template <class T, int G> class Plan {
         [&](i64 group, const Workspace& w, T* sums) {
           std::memset(w.grad_filter, 0, convolution.filter_vectors() * sizeof(V));
           bins.clear_sums(w.bins);
-          for (i64 i = tasks * group / groups; i < tasks * (group + 1) / groups; ++i) differentiate(task(i), task(i + 1), w);
+          for (i64 i = tasks * group / groups; i < tasks * (group + 1) / groups; ++i)
+            differentiate(task(i), task(i + 1), w);
           convolution.to_taps(w.grad_filter, sums);
           bins.write_sums(w.bins, sums + taps);
         });

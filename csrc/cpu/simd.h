@@ -172,7 +172,8 @@ struct PowerOfTwo {
   FAS_INLINE Floats operator()(Floats x) const {
     constexpr float ROUNDER = 0x1.8p23f + 127;
     const Floats shifted = x + ROUNDER, r = x - (shifted - ROUNDER);
-    const Floats fraction = polynomial(r, 1.32647273e-3f, 9.67151299e-3f, 5.55073358e-2f, 0.240222424f, 0.693147004f, 1.0f);
+    const Floats fraction =
+        polynomial(r, 1.32647273e-3f, 9.67151299e-3f, 5.55073358e-2f, 0.240222424f, 0.693147004f, 1.0f);
     return shifted < ROUNDER - 115 ? Floats{} : fraction * bits_as<Floats>(bits_as<Words>(shifted) << 23);
   }
 

@@ -36,8 +36,12 @@ template <class T, int G> class Winograd {
 
   Workspace workspace(Arena& arena, bool gradient) const {
     const auto points = [&](i64 count) { return arena.take<V>(count * vectors * BLOCK); };
-    return {points(16), points(8), points(gradient ? 16 : 0), arena.take<T>(width * C + L),
-            arena.take<T>(width * C + L), arena.take<Upcoming>(2)};
+    return {points(16),
+            points(8),
+            points(gradient ? 16 : 0),
+            arena.take<T>(width * C + L),
+            arena.take<T>(width * C + L),
+            arena.take<Upcoming>(2)};
   }
 
   // Transforms weight(output, input, tap) into [point, vector of outputs, input].
@@ -144,16 +148,16 @@ template <class T, int G> class Winograd {
   }
 
   // The rows that lie `below` the first of each strip.
-  template <class S> static FAS_INLINE void find_rows(const Run& run, i64 below, const Maps<S>& maps, T* outside, S** rows) {
+  template <class S>
+  static FAS_INLINE void find_rows(const Run& run, i64 below, const Maps<S>& maps, T* outside, S** rows) {
     FAS_UNROLL
     for (int p = 0; p < P; ++p)
       rows[p] = maps.has(run.map[p], run.row[p] + below) ? maps.row(run.map[p], run.row[p] + below) : outside;
   }
 
   static FAS_INLINE void transform_taps(V* at, i64 point) {
-    const auto four = [](V g0, V g1, V g2) FAS_LAMBDA {
-      return Line{g0, (g0 + g2 + g1) * T(0.5), (g0 + g2 - g1) * T(0.5), g2};
-    };
+    const auto four = [](V g0, V g1, V g2)
+                          FAS_LAMBDA { return Line{g0, (g0 + g2 + g1) * T(0.5), (g0 + g2 - g1) * T(0.5), g2}; };
     const auto tap = [&](int number) FAS_LAMBDA {
       const T* rows[P];
       for (int p = 0; p < P; ++p) rows[p] = reinterpret_cast<const T*>(at + number * point);
