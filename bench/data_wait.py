@@ -1,12 +1,12 @@
 """How long training from files waits for its batches."""
 
+import argparse
 import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
 
-import torch
-from models import ours
+from models import MODELS, ours
 from report import Row, options, publish
 from timing import wait
 
@@ -22,11 +22,13 @@ from fas.training.step import Step
 WARM_UP = 4  # steps
 
 
-def waiting(folder: Path, device: torch.device) -> Iterator[Row]:
+def waiting(folder: Path, given: argparse.Namespace) -> Iterator[Row]:
+    device = given.device
     sampler = Sampler(read_manifest(write_simulated_data(folder / "frames")), TrainSettings(batch_size=16))
-    for name, steps in (("tiny", 20), ("base", 4)):
-        step = Step(ours(name, device), sampler.layout, lr=1e-4)
-        job = range(WARM_UP + steps), (224, 224), default_workers(device)
+    for name in given.models:
+        steps = 4 if device.type == "cpu" and name != "tiny" else 20
+        step = Step(ours(name, given), sampler.layout, lr=1e-4)
+        job = range(WARM_UP + steps), (MODELS[name].side,) * 2, default_workers(device)
         batches = resident_batches(sampler, *job, device) if device.type == "cuda" else sampler.batches(*job, pin=False)
         for _ in range(WARM_UP):
             step(next(batches))
@@ -42,7 +44,10 @@ def waiting(folder: Path, device: torch.device) -> Iterator[Row]:
 
 
 if __name__ == "__main__":
-    given = options(__doc__).parse_args()
+    parser = options(__doc__)
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=["tiny", "base"])
+    parser.set_defaults(random=True)
+    arguments = parser.parse_args()
     keep_freed_memory()
     with tempfile.TemporaryDirectory() as scratch:
-        publish("data_wait", list(waiting(Path(scratch), given.device)), given)
+        publish("data_wait", list(waiting(Path(scratch), arguments)), arguments)

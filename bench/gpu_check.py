@@ -36,6 +36,8 @@ def stages(out: Path, rehearse: bool) -> dict[str, Stage]:
     sanitized = [*pytest, "tests/ops", "-k", "test_the_papers_shape or test_golden_numbers or test_absent_parts"]
     sanitizer = [] if rehearse else ["compute-sanitizer", "--error-exitcode", "1", "--tool"]
 
+    cpu_peers = ["openvino", "nncf", "onnxruntime"] if rehearse else []
+
     def sanitize(tool: str, *only: str) -> Stage:
         return Stage([*sanitizer, tool, *only, *sanitized] if sanitizer else sanitized, ("pytest", "hypothesis"), 1)
 
@@ -44,7 +46,14 @@ def stages(out: Path, rehearse: bool) -> dict[str, Stage]:
             [python, f"bench/{script}.py", "--out", str(out), *(small if rehearse else real).split()], ("rich", *needs)
         )
 
-    quick = "--models tiny --batches 6 --rounds 1 --compile"
+    def tests(*arguments: str) -> Stage:
+        return Stage([*pytest, *arguments], ("pytest", "hypothesis", "timm", "skimage"), 1)
+
+    def race(script: str, real: str, *needs: str) -> Stage:
+        """On random weights, since there is no network."""
+        small = "--random --cases tiny:6 --no-compile --rounds 1"
+        return bench(script, f"--random {real}", small, "timm", "skimage", *needs)
+
     return {
         "build": Stage(["sh", "-c", BUILD, python], ("pybind11", "ninja", "setuptools")),
         # A process for each backend, since one's illegal access would fail the other's tests too.
@@ -53,8 +62,10 @@ def stages(out: Path, rehearse: bool) -> dict[str, Stage]:
         "huge": Stage([*pytest, "tests/ops/test_huge.py"], ("pytest", "hypothesis"), 1),
         "memcheck": sanitize("memcheck"),
         "racecheck": sanitize("racecheck", "--kernel-name", "kns=fas"),
-        "models": Stage([*pytest, "tests/models", "tests/methods"], ("pytest", "hypothesis", "timm"), 1),
-        "training": Stage([*pytest, "tests/training/test_gpu.py"], ("pytest", "hypothesis", "timm", "skimage"), 1),
+        "models": tests("tests/nn", "tests/models", "tests/methods"),
+        "training": tests("tests/training/test_gpu.py", "tests/training/test_batches.py"),
+        # Its planted faults include a failed capture, which must not reach other tests.
+        "fallbacks": tests("tests/training/test_first_batch.py"),
         "hist": bench(
             "hist_kernel",
             "--shapes 32x14x14x8x1 4096x14x14x8x1 --types fp32 bf16",
@@ -62,9 +73,13 @@ def stages(out: Path, rehearse: bool) -> dict[str, Stage]:
             "matplotlib",
         ),
         "style": bench("style_kernel", "--shapes 3x8x196x768 --types fp32 bf16", "--shapes 3x2x49x64", "matplotlib"),
-        "step": bench("train_step", "--models base --batches 48", quick, "timm"),
-        "adapters": bench("adapter_cost", "--models base", quick, "timm"),
-        "inference": bench("inference", "--models base --batches 1 128 --compile", quick, "timm"),
+        "mlp": bench("mlp_kernel", "", "--tokens 8 --width 64"),
+        "step": race("train_step", "--cases clip:48"),
+        "s-cptl": race("train_step", "--cases s-cptl:32 --no-compile", "open_clip"),
+        "inference": race("inference", "--cases clip:1 clip:128", *cpu_peers),
+        "adapters": race("adapter_cost", ""),
+        "memory": race("footprint", "--no-compile", *cpu_peers),
+        "data": bench("data_wait", "", "--models tiny", "timm", "skimage"),
         "overhead": bench("overhead", "--models base", "--models tiny", "timm", "fvcore"),
     }
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib.util
 import io
 import json
 import subprocess
@@ -11,11 +12,14 @@ from fractions import Fraction
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 from PIL import Image, ImageEnhance
 
 TINY = {"backbone": "test_vit", "pretrained": False, "depth": 2, "image_size": 32}
 TINY_FLAGS = ["--backbone", "test_vit", "--no-pretrained", "--depth", "2", "--image-size", "32", "--device", "cpu"]
+# `make gpu-check` takes the Python that is there.
+needs_clip = pytest.mark.skipif(not importlib.util.find_spec("open_clip"), reason="needs open_clip")
 FORMAT_1 = Path(__file__).parent / "fixtures/format-1"
 QUICK = [*TINY_FLAGS, "--recipe", "paper", "--batch-size", "12", "--lr", "3e-3", "--precision", "fp32"]
 

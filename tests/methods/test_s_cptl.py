@@ -1,4 +1,3 @@
-import open_clip
 import pytest
 import torch
 import torch.nn.functional as F
@@ -11,6 +10,7 @@ from fas.training.step import Step
 from tests.models.support import assert_fused_agrees, photographs, step
 from tests.support import TINY, awaken
 
+open_clip = pytest.importorskip("open_clip")  # `make gpu-check` takes the Python that is there
 LEARNING = [name for name in VARIANTS if name != "zero-shot"]
 
 

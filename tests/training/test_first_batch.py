@@ -18,7 +18,7 @@ from fas.training.batches import BatchLayout, StoredBatch
 from fas.training.parts import Parts
 from fas.training.step import Step
 from tests.conftest import HAS_GPU
-from tests.support import TINY, awaken, pattern
+from tests.support import TINY, awaken, needs_clip, pattern
 from tests.training import stand_in
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error:fas is ")]
@@ -88,7 +88,7 @@ def refuse(_):
         ({}, None, 1),
         ({"precision": "fp16"}, None, 2),
         ({"kernels": "reference", "precision": "fp32"}, Parts(torch.optim.RMSprop, lambda step, _: 0.1**step), 1),
-        (S_CPTL, None, 1),
+        pytest.param(S_CPTL, None, 1, marks=needs_clip),
     ],
 )
 def test_checked_and_replayed_steps_are_the_plain_ones(settings, parts, passes, monkeypatch):
@@ -245,6 +245,7 @@ def test_a_whole_run_warns_of_nothing_and_is_the_eager_one(crops, tmp_path, monk
         assert found == pytest.approx(expected, rel=1e-3)
 
 
+@needs_clip
 def test_fp32_keeps_tf32_out_of_convolutions_in_both_directions():
     model, seen = new_model(**S_CPTL, precision="fp32"), set()
     before = torch.backends.cudnn.conv.fp32_precision

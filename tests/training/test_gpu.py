@@ -13,13 +13,13 @@ from fas.runs.folder import read_log
 from fas.runs.inference import Inference
 from fas.runs.inputs import as_floats
 from fas.settings.crop import CropSettings
-from fas.settings.training import TrainSettings
+from fas.settings.recipes import resolve
 from fas.training.batches import BatchLayout, StoredBatch
 from fas.training.loop import train
 from fas.training.step import Step
 from fas.training.task import Task
 from tests.conftest import HAS_GPU
-from tests.support import TINY, awaken, write_dataset
+from tests.support import TINY, awaken, needs_clip, write_dataset
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error:fas is ")]  # a fallback would hide a fault
 needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
@@ -28,7 +28,8 @@ KERNELS = ["triton", "cuda"] if HAS_GPU else ["cpp"]
 
 def run(folder, name, **settings):
     data = Dataset(read_manifest(write_dataset(folder / "data")), CropSettings(detector="none", size=32))
-    recipe = TrainSettings(**TINY | {"steps": 40, "batch_size": 12, "lr": 1e-3, "validate_every": 20} | settings)
+    short = {"recipe": "paper", "steps": 40, "batch_size": 12, "lr": 1e-3, "validate_every": 20}
+    recipe = resolve(TINY | short | settings)
     scores = train(recipe, Task.from_manifest(data, "c"), folder / name).target_scores
     return np.array([line["loss"] for line in read_log(folder / name)]), measure(scores).auc
 
@@ -46,6 +47,13 @@ def test_replayed_steps_follow_the_reference_curve_across_a_resume(tmp_path, ker
 def test_it_learns(tmp_path, settings):
     losses, auc = run(tmp_path, "run", **settings)
     assert losses[-5:].mean() < losses[:5].mean() and auc > 0.95
+
+
+@pytest.mark.parametrize("steps", [0, 20], ids=["the readout alone", "averaged adapters"])
+@pytest.mark.parametrize("recipe", ["default", "fast"])
+def test_a_recipe_with_a_readout_learns(tmp_path, recipe, steps):
+    losses, auc = run(tmp_path, "run", recipe=recipe, steps=steps, view="face")
+    assert len(losses) == steps and auc > 0.95
 
 
 @needs_gpu
@@ -67,7 +75,9 @@ def test_a_step_never_waits_for_the_gpu(kernels):
 
 
 @needs_gpu
-@pytest.mark.parametrize("settings", [{"method": "s-cptl", "prompts": {"depth": 2}}, {"checkpointing": True}])
+@pytest.mark.parametrize(
+    "settings", [pytest.param({"method": "s-cptl", "prompts": {"depth": 2}}, marks=needs_clip), {"checkpointing": True}]
+)
 def test_these_steps_are_replayed_too(tmp_path, settings, monkeypatch):
     monkeypatch.setattr(Step, "run", None)
     assert np.isfinite(run(tmp_path, "run", steps=4, **settings)[0]).all()
