@@ -167,13 +167,13 @@ struct Exp {
   }
 };
 
-// 2^x for x <= 0, within two units of rounding, in two thirds of Exp's instructions. Below -115 it is zero.
+// 2^x for x <= 0, within a unit of rounding, in three quarters of Exp's instructions. Below -115 it is zero.
 struct PowerOfTwo {
   FAS_INLINE Floats operator()(Floats x) const {
     constexpr float ROUNDER = 0x1.8p23f + 127;
     const Floats shifted = x + ROUNDER, r = x - (shifted - ROUNDER);
     const Floats fraction =
-        polynomial(r, 1.32647273e-3f, 9.67151299e-3f, 5.55073358e-2f, 0.240222424f, 0.693147004f, 1.0f);
+        polynomial(r, 0.000153533605f, 0.0013398875f, 0.00961843692f, 0.0555033237f, 0.240226477f, 0.693147182f, 1.0f);
     return shifted < ROUNDER - 115 ? Floats{} : fraction * bits_as<Floats>(bits_as<Words>(shifted) << 23);
   }
 
