@@ -151,4 +151,4 @@ def _small_case(x: Tensor, *, kernels: str) -> Tensor:
     return torch.cat([frozen_layers(x, first, second, quick, kernels=kernels) for quick in (False, True)])
 
 
-selfcheck.CASES["layers"] = selfcheck.Case("layers", _small_case, [(2, 21, 192)])
+selfcheck.CASES["layers"] = selfcheck.Case("layers", _small_case, [(2, 21, 192)], follows_tf32=True)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,6 +17,7 @@ class Case:
     operation: str
     function: Callable[..., Tensor]  # of the inputs, and `kernels`
     shapes: list[tuple[int, ...]]  # of the inputs. The first takes the type under test
+    follows_tf32: bool = False  # torch takes its products, so in tf32 if the user has asked for that
 
 
 CASES: dict[str, Case] = {}  # each operation's module adds its own
@@ -26,6 +28,13 @@ class Result:
     error: float  # the largest in fp32, relative to the largest value
     fault: str | None = None
     ran: bool = True  # or else the fault is an exception
+
+
+class _Error(NamedTuple):
+    case: str
+    dtype: torch.dtype
+    found: float
+    allowed: float
 
 
 def describe(error: Exception) -> str:
@@ -45,11 +54,11 @@ def compare(
         return pool.submit(_judge, _errors(backend, operations, device, dtypes)).result()
 
 
-def _judge(errors: Iterator[tuple[str, torch.dtype, float]]) -> Result:
+def _judge(errors: Iterator[_Error]) -> Result:
     worst = 0.0
     try:
-        for name, dtype, error in errors:
-            if not error <= TOLERANCES[dtype]:
+        for name, dtype, error, allowed in errors:
+            if not error <= allowed:
                 return Result(error, f"{name} in {dtype} differs from the reference by {error:.1e}")
             worst = max(worst, error if dtype is torch.float32 else 0.0)
     except torch.OutOfMemoryError:  # no fault of the backend's
@@ -61,7 +70,7 @@ def _judge(errors: Iterator[tuple[str, torch.dtype, float]]) -> Result:
 
 def _errors(
     backend: str, operations: Collection[str], device: torch.device, dtypes: Sequence[torch.dtype]
-) -> Iterator[tuple[str, torch.dtype, float]]:
+) -> Iterator[_Error]:
     generator = torch.Generator().manual_seed(0)
     for name, case in CASES.items():
         if case.operation not in operations:
@@ -72,9 +81,17 @@ def _errors(
             ]
             inputs[0] = inputs[0].to(dtype)
             expected = _run(case.function, [value.double() for value in inputs], "reference")
-            found = _run(case.function, [value.to(device) for value in inputs], backend)
-            for ours, exact in zip(found, expected, strict=True):
-                yield name, dtype, float((ours.cpu() - exact).abs().max() / exact.abs().max())
+            inputs = [value.to(device) for value in inputs]
+            allowed = TOLERANCES[dtype]
+            if case.follows_tf32 and dtype is torch.float32:
+                allowed += 2 * _largest_error(_run(case.function, inputs, "reference"), expected)
+            yield _Error(name, dtype, _largest_error(_run(case.function, inputs, backend), expected), allowed)
+
+
+def _largest_error(found: list[Tensor], expected: list[Tensor]) -> float:
+    """NaN if any is."""
+    errors = [(ours.cpu() - exact).abs().max() / exact.abs().max() for ours, exact in zip(found, expected, strict=True)]
+    return float(torch.stack(errors).max())
 
 
 def _run(function: Callable[..., Tensor], inputs: list[Tensor], backend: str) -> list[Tensor]:

@@ -81,5 +81,7 @@ def _differentiate(saved: Named, grad_loss: Tensor) -> Named:
 _backward = operator("style_loss_backward", _run_backward, _new_gradient)
 _forward = operator("style_loss", _run_forward, _new_outputs, _save, _differentiate)
 
-selfcheck.CASES["style_loss in channel space"] = selfcheck.Case("style", style_loss, [(3, 2, 50, 80)])
-selfcheck.CASES["style_loss in token space"] = selfcheck.Case("style", style_loss, [(2, 2, 5, 96)])
+selfcheck.CASES["style_loss in channel space"] = selfcheck.Case(
+    "style", style_loss, [(3, 2, 50, 80)], follows_tf32=True
+)
+selfcheck.CASES["style_loss in token space"] = selfcheck.Case("style", style_loss, [(2, 2, 5, 96)], follows_tf32=True)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fas.errors import FasError
 from fas.models.base import Model
+from fas.nn.stock import runs_only_library_code
 from fas.ops.backends import REFERENCE, pass_over, require_alive, select
 from fas.ops.selfcheck import describe
 from fas.runs import cards, graphs
@@ -22,13 +23,20 @@ def backend_of(model: Model) -> str:
     return select(model.encoder.kernels, model.device, model.encoder.dtype)
 
 
+def trusts_graphs(device: torch.device) -> bool:
+    """Until one fails. Earlier ones must then go too: a failed capture replaces the generator that they draw from."""
+    return device not in _without_graphs
+
+
 def check_and_capture(model: Model, function: Function, inputs: Sequence[Tensor], capture: bool = True) -> Graph | None:
     """Checks `function`, which runs `model`, on these inputs. Returns its graph, if there can be one that is right.
 
     The weights and the random state are left as they were.
     """
     device = model.device
-    capture = capture and graphs.are_switched_on() and graphs.can_hold(model) and device not in _without_graphs
+    # A user's module or hook may count steps or branch in Python, and a replay would leave that out unnoticed.
+    capture = capture and graphs.are_switched_on() and trusts_graphs(device)
+    capture = capture and runs_only_library_code(list(model.modules()))
     with cards.exclusive, cards.exact_convolutions(device, model.encoder.dtype), stirred(model):
         trial = Trial(model, function, inputs)
         _settle_kernels(trial)
@@ -42,6 +50,7 @@ def _settle_kernels(trial: Trial) -> None:
         if not fault:
             return
         if encoder.kernels != "auto":
+            require_alive(device, f"the {backend} kernels ({fault})", "--kernels reference")
             raise FasError(f"the {backend} kernels fail on {device}: {fault}. With --kernels auto, others would run")
         pass_over(backend, device, fault)
 

@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable, Sequence
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from fas.errors import require_choice
 from fas.ops import private
@@ -15,7 +15,6 @@ Outputs = dict[str, Tensor]
 Function = Callable[..., Outputs]
 
 SWITCH = "FAS_CUDA_GRAPHS"
-KNOWN_PACKAGES = ("fas", "torch", "timm", "open_clip")
 TORCH_STREAMS = 32  # of a device, which torch hands out in turn
 
 _streams: list[torch.cuda.Stream] = []
@@ -27,14 +26,6 @@ def are_switched_on() -> bool:
     value = os.environ.get(SWITCH) or "1"
     require_choice(SWITCH, value, ("0", "1"))
     return value == "1"
-
-
-def can_hold(model: nn.Module) -> bool:
-    """A user's module or hook may count steps or branch in Python, and a replay would leave that out unnoticed."""
-    return all(
-        type(module).__module__.partition(".")[0] in KNOWN_PACKAGES and not private.is_intercepted(module)
-        for module in model.modules()
-    )
 
 
 class Graph:

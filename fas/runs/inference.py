@@ -10,7 +10,7 @@ from fas.models.base import Model
 from fas.models.encoder import Encoding
 from fas.nn.snapshot import Snapshot
 from fas.runs import cards
-from fas.runs.first_batch import backend_of, check_and_capture
+from fas.runs.first_batch import backend_of, check_and_capture, trusts_graphs
 from fas.runs.graphs import Graph, Outputs
 from fas.runs.inputs import as_floats
 
@@ -71,6 +71,8 @@ class Inference:
                 self.checked.clear()
             self.checked[size], self.backend = graph, backend_of(self.model)
             self.snapshot = Snapshot([self.model])
+        if not trusts_graphs(self.model.device):
+            self.checked = dict.fromkeys(self.checked)
         if graph := self.checked[size]:
             return graph(*inputs)[RESULT]
         with cards.exact_convolutions(self.model.device, self.model.encoder.dtype):

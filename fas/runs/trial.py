@@ -7,7 +7,7 @@ percent. So that is measured, by running the reference again on images whose con
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import torch
 from torch import Tensor
@@ -40,11 +40,18 @@ def stirred(model: Model) -> Iterator[None]:
 @contextmanager
 def _restoring(tensors: Sequence[Tensor]) -> Iterator[None]:
     copies = [tensor.clone() for tensor in tensors]
-    try:
-        yield
-    finally:
+
+    def restore() -> None:
         for tensor, copy in zip(tensors, copies, strict=True):
             tensor.copy_(copy)
+
+    try:
+        yield
+    except BaseException:
+        with suppress(RuntimeError):  # a GPU that has stopped working must not hide what stopped it
+            restore()
+        raise
+    restore()
 
 
 class Trial:

@@ -79,7 +79,8 @@ class Parts:
     def make_optimizer(self, parameters: list[nn.Parameter], lr: float) -> torch.optim.Optimizer:
         options: dict[str, Any] = {"lr": lr}
         if self.optimizer in OPTIMIZERS.values():
-            options |= {"fused": True, "weight_decay": self.weight_decay}
+            # Fused SGD leaves its momentum unwritten if the first step is skipped, as one that overflows fp16 is.
+            options |= {"fused": self.optimizer is not OPTIMIZERS["sgd"], "weight_decay": self.weight_decay}
         elif self.weight_decay:
             options["weight_decay"] = self.weight_decay
         return self.optimizer(parameters, **options)

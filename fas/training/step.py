@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from fas.errors import FasError
 from fas.models.base import Batch, Model
 from fas.runs import cards
-from fas.runs.first_batch import backend_of, check_and_capture
+from fas.runs.first_batch import backend_of, check_and_capture, trusts_graphs
 from fas.runs.graphs import Graph, Outputs
 from fas.runs.inputs import as_floats
 from fas.runs.processes import Ranks
@@ -81,6 +81,8 @@ class Step:
         if not self.model.training:
             self.model.train()
         batch = StoredBatch(*(value.to(self.model.device, non_blocking=True) for value in batch))
+        if not trusts_graphs(self.model.device):
+            self.graph = None
         if cards.is_gpu(self.model.device) and not self.graph and self.checked_backend != backend_of(self.model):
             self._check(batch)
         if not self.has_begun:
@@ -112,14 +114,14 @@ class Step:
         return self._update(outputs)
 
     def _replay(self, graph: Graph, batch: StoredBatch) -> Tensor:
-        outputs = graph(batch.images, batch.views, self.scaler.scale(self.one))
-        reached = {name: parameter for name, parameter in self.parameters.items() if GRADIENT + name in outputs}
-        gradients = self.ranks.mean([outputs[GRADIENT + name] for name in reached])
-        for parameter, gradient in zip(reached.values(), gradients, strict=True):
-            parameter.grad = gradient
-        return self._update(outputs)
+        return self._update(graph(batch.images, batch.views, self.scaler.scale(self.one)))
 
     def _update(self, outputs: Outputs) -> Tensor:
+        if not self.distributed:  # or else the ranks have exchanged their gradients already
+            reached = {name: parameter for name, parameter in self.parameters.items() if GRADIENT + name in outputs}
+            gradients = self.ranks.mean([outputs[GRADIENT + name] for name in reached])
+            for parameter, gradient in zip(reached.values(), gradients, strict=True):
+                parameter.grad = gradient
         self.scaler.step(self.optimizer)
         self.scaler.update()
         return torch.stack([outputs[TERM + name] for name in self.terms])

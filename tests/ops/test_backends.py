@@ -3,6 +3,7 @@ import os
 import subprocess
 import sys
 import warnings
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -56,6 +57,20 @@ def test_the_check_passes_in_any_state_and_draws_no_global_numbers(backend):
     assert result.fault is None
     assert 0 < result.error < 1e-5
     assert torch.equal(state, torch.get_rng_state())
+
+
+def test_the_check_allows_for_tf32_only_where_torch_itself_takes_it(use_backend, monkeypatch):
+    device, linear = torch.device(use_backend("triton").device), torch.nn.functional.linear
+
+    def in_tf32(x, weight, bias):
+        if x.dtype is torch.float32:
+            x = x + ((x.detach().view(torch.int32) >> 13 << 13).view(torch.float32) - x.detach())
+        return linear(x, weight, bias)
+
+    monkeypatch.setattr("fas.ops.backend_triton.F", SimpleNamespace(linear=in_tf32))
+    assert "layers" in selfcheck.compare("triton", ["layers"], device, [torch.float32]).fault
+    monkeypatch.setattr(torch.nn.functional, "linear", in_tf32)
+    assert not selfcheck.compare("triton", ["layers"], device, [torch.float32]).fault
 
 
 def test_the_check_finds_a_wrong_gradient(monkeypatch):

@@ -40,4 +40,4 @@ def test_every_kernel_compiles_within_the_gpus_resources(architecture):
 
 @pytest.mark.parametrize("architecture", NEWER)
 def test_the_default_type_compiles_for_blackwell_and_amd(architecture):
-    assert len(compile_and_check(architecture, "--types", "bfloat16")) == 10
+    assert len(compile_and_check(architecture, "--types", "bfloat16")) == 13

@@ -118,7 +118,8 @@ def main():
         torch.version.hip = "7.0"  # which the kernels read as they are imported
     types = [getattr(torch, name) for name in given.types] if given.types else DTYPES
     calls = [(True, *call) for dtype in types for call in usual_calls(dtype)]
-    calls += [] if given.types else rarer_calls()
+    in_every_model = (True, cdc_histogram, histogram_inputs(2, 14, 14, 8, 1, torch.float32))
+    calls += [in_every_model] if given.types else rarer_calls()
 
     launches = []
     KernelInterface.__getitem__ = lambda kernel, grid: lambda **arguments: launches.append((kernel, arguments))

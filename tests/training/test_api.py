@@ -12,6 +12,7 @@ import torch.nn.functional as F
 import fas
 from fas.runs.checkpoint import Checkpoint, save_threshold
 from fas.runs.folder import read_log
+from fas.training.parts import OPTIMIZERS, Parts
 from tests.support import TINY, assert_same_run, fas_command, stored, write_dataset
 
 SMALL = TINY | {"batch_size": 12, "lr": 3e-3, "precision": "fp32", "device": "cpu", "readout": False}
@@ -68,6 +69,19 @@ def test_functions_replace_the_optimiser_the_schedule_and_the_augmentation(crops
 def test_each_named_part_changes_the_curve(crops, tmp_path, setting):
     plain, changed = (fas.train(crops, tmp_path / str(len(s)), steps=3, **SMALL, **s) for s in ({}, setting))
     assert read_log(plain.folder)[-1]["loss"] != read_log(changed.folder)[-1]["loss"]
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_a_first_step_that_overflows_leaves_no_trace(name, monkeypatch):
+    monkeypatch.setattr(torch, "empty_like", lambda tensor: torch.full_like(tensor, torch.nan))
+    weight, scaler = torch.nn.Parameter(torch.ones(3)), torch.amp.GradScaler("cpu")
+    optimizer = Parts(OPTIMIZERS[name]).make_optimizer([weight], lr=0.1)
+    for slope in (torch.inf, 0.0):
+        optimizer.zero_grad()
+        scaler.scale((weight * slope).sum()).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    assert weight.tolist() == [1, 1, 1]
 
 
 def test_the_model_is_the_running_mean_of_the_weights(crops, tmp_path):

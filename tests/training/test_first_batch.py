@@ -160,6 +160,32 @@ def test_training_goes_on_without_a_faulty_graph(monkeypatch, owner, name, fault
     assert_right(losses)
 
 
+def test_a_step_gives_up_its_graph_when_a_later_capture_fails(monkeypatch):
+    step, _ = take_steps(new_model(precision="fp32"))
+    earlier = Inference(new_model().eval())
+    earlier(images(2))
+    assert step.graphed and earlier.checked[2]
+    monkeypatch.setattr(graphs.Graph, "__init__", lambda *_: refuse(None))
+    with pytest.warns(UserWarning, match="without CUDA graphs"):
+        Inference(step.model.eval())(images(2))
+    losses = step(StoredBatch(images(4)[None], torch.eye(2, 3).repeat(1, 4, 1, 1)))
+    earlier(images(2))
+    assert not step.graphed and not earlier.checked[2] and losses.isfinite().all()
+
+
+@pytest.mark.parametrize("is_named", [False, True])
+def test_an_illegal_access_is_reported_although_nothing_can_be_restored(plant, monkeypatch, is_named):
+    def stopped(device, culprit, remedy):
+        monkeypatch.setattr(torch.Tensor, "copy_", lambda *_: refuse(None))
+        raise FasError(f"Start again with {remedy}")
+
+    backend = plant("junction_backward", refuse)
+    monkeypatch.setattr(backends, "require_alive", stopped)
+    monkeypatch.setattr(first_batch, "require_alive", stopped)
+    with pytest.raises(FasError, match="Start again with --kernels reference"):
+        take_steps(new_model(kernels=backend if is_named else "auto"))
+
+
 def test_the_next_backend_is_checked_too_when_one_is_passed_over_later(plant, monkeypatch):
     backend, checks = plant("histogram_forward", lambda _: None), []
     monkeypatch.setenv("FAS_CUDA_GRAPHS", "0")
