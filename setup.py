@@ -33,11 +33,18 @@ if platform.machine() == "x86_64":
 Compilations = dict[str, tuple[Path, str]]  # object file -> source and compiler command
 
 
+def assembles_avx_vnni() -> bool:
+    """binutils does from 2.36 on."""
+    command = [*shlex.split(CXX), "-c", "-x", "assembler", "-", "-o", os.devnull]
+    return not subprocess.run(command, input=b"{vex} vpdpbusd %ymm0, %ymm1, %ymm2\n", capture_output=True).returncode
+
+
 def cpu_module() -> tuple[Compilations, str]:
     module = SOURCES / "cpu/module.cpp"
-    objects = {"module.o": (module, f"{CXX} {CXX_FLAGS} -O2 {PYTHON_INCLUDES}")}
+    compiler = f"{CXX} {CXX_FLAGS} -DFAS_AVX_VNNI" if assembles_avx_vnni() else f"{CXX} {CXX_FLAGS}"
+    objects = {"module.o": (module, f"{compiler} -O2 {PYTHON_INCLUDES}")}
     for name, flags in INSTRUCTION_SETS.items():
-        command = f"{CXX} {CXX_FLAGS} -O3 -fopenmp -ffp-contract=fast -fno-math-errno {flags} -DFAS_ISA={name}"
+        command = f"{compiler} -O3 -fopenmp -ffp-contract=fast -fno-math-errno {flags} -DFAS_ISA={name}"
         for source in sorted(set(SOURCES.glob("cpu/*.cpp")) - {module}):
             objects[f"{source.stem}.{name}.o"] = (source, command)
     return objects, f"{CXX} -fopenmp"

@@ -122,7 +122,7 @@ def measure(name: str, camera: str, seed: int, work: Path, tests: dict[str, list
             crops = read_manifest(work / "data/manifest.csv")
             source = [crop for crop in crops if (crop.domain == camera) == experiment.on_one_camera]
             write_table(folder / "source.csv", as_columns(source))
-            settings = experiment.settings | {"seed": seed, "precision": experiment.precision}
+            settings: dict[str, Any] = experiment.settings | {"seed": seed, "precision": experiment.precision}
             run = fas.train(folder / "source.csv", folder / "run", **settings)
             unseen = {
                 test: [frame for frame in frames if (frame.domain == camera) != experiment.on_one_camera]

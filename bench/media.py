@@ -15,7 +15,7 @@ import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import av
 import numpy as np
@@ -152,7 +152,7 @@ def exports(run: Path, folder: Path) -> Iterator[Row]:
 
 def whole_processes(run: Path, folder: Path, rounds: int) -> Iterator[Row]:
     photo = write_photo(folder / "small.jpg", 640, 480)
-    commands: dict[Entrant, tuple[object, ...]] = {Entrant("run", "auto"): (COMMAND, "predict", run)}
+    commands: dict[Entrant, tuple[Any, ...]] = {Entrant("run", "auto"): (COMMAND, "predict", run)}
     for each in PRECISIONS:
         commands[Entrant("peer, onnxruntime", each)] = PEER_PROCESS, folder / f"peer-{each}.onnx"
         commands[Entrant("file", each)] = COMMAND, "predict", folder / f"{each}.onnx"

@@ -29,7 +29,8 @@ _WORKERS = ThreadPoolExecutor(2, initializer=torch.set_num_threads, initargs=(1,
 def read_photo(path: Path) -> np.ndarray:
     shorter = min(Image.open(path).size)
     mode = next((mode for factor, mode in _REDUCED.items() if shorter // factor >= 720), cv2.IMREAD_COLOR)
-    return cv2.cvtColor(cv2.imread(str(path), mode), cv2.COLOR_BGR2RGB)
+    pixels: Any = cv2.imread(str(path), mode)
+    return cv2.cvtColor(pixels, cv2.COLOR_BGR2RGB)
 
 
 def read_clip(path: Path, count: int, threads: int = 0) -> Iterator[np.ndarray]:
@@ -37,10 +38,11 @@ def read_clip(path: Path, count: int, threads: int = 0) -> Iterator[np.ndarray]:
     with av.open(str(path)) as container:
         stream = container.streams.video[0]
         stream.cctx.thread_type, stream.cctx.thread_count = "AUTO", threads
-        packets = [packet for packet in container.demux(stream) if packet.size]
+        packets: list[Any] = [packet for packet in container.demux(stream) if packet.size]
         times = sorted(packet.pts for packet in packets)
         wanted = {times[number] for number in evenly_spaced(len(times), count)}
-        needed, group = [], []
+        needed: list[Any] = []
+        group: list[Any] = []
         for packet in packets:
             group = [packet] if packet.is_keyframe else [*group, packet]
             if packet.pts in wanted:

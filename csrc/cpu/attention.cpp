@@ -1,4 +1,4 @@
-// Self-attention for a few hundred tokens. A task is one head of one image, which stays in cache.
+// Self-attention for a few hundred tokens. A task is one head of one image, or a part of its queries, in cache.
 //
 // Whole rows of scores are in memory at once, so the backward pass needs nothing but qkv. With
 // AVX512-BF16, bf16 operands are packed two to a word along the axis that a product sums over.

@@ -44,8 +44,12 @@ FAS_BUILD(avx512_bf16)
 
 // Older compilers' __builtin_cpu_supports does not know it.
 static bool has_avx_vnni() {
+#if defined(FAS_AVX_VNNI)
   unsigned eax, ebx, ecx, edx;
   return __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && eax & 1 << 4;
+#else
+  return false;
+#endif
 }
 #endif
 

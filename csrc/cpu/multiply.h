@@ -27,8 +27,10 @@ struct OfFourCodes {
   static FAS_INLINE Integers add(Integers sum, Words a, Words b) {
 #if defined(__AVX512F__)
     asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
-#else
+#elif defined(FAS_AVX_VNNI)
     asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+#else
+    __builtin_trap();  // such a build does not offer avx2_vnni
 #endif
     return sum;
   }

@@ -28,15 +28,6 @@ FAS_INLINE Halves narrow(Words w) {
 #endif
 }
 
-FAS_INLINE auto low_bytes(Words w) {
-  using Bytes = VectorOf<std::uint8_t, VECTOR_BYTES / 4>::type;
-#if defined(__AVX512F__)
-  return Bytes(_mm512_cvtepi32_epi8(__m512i(w)));
-#else
-  return __builtin_convertvector(w, Bytes);
-#endif
-}
-
 // Two vectors as bf16, two values to a word: a's and then b's, or a lane of each in every word.
 Words in_order(Floats a, Floats b);
 Words in_pairs(Floats a, Floats b);

@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from typing import BinaryIO
 
 import numpy as np
-from PIL import ExifTags, Image, ImageChops
+from PIL import ExifTags, Image, ImageChops, ImageFile
 
 from fas.errors import FasError
 from fas.media import heif, png
@@ -83,6 +83,7 @@ class _Jpeg(Still):
     def _decoded(self, content: bytes, shrink: int) -> Image.Image:
         image = open_image(io.BytesIO(content), "JPEG")
         image.draft(None, (image.width // shrink, image.height // shrink))
+        assert isinstance(image, ImageFile.ImageFile)
         image.decodermaxblock = len(content)  # in one piece, libjpeg stays on its fast path
         image.load()
         return image

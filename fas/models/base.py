@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from fas.models.encoder import Encoder
 from fas.models.readout import Readout
-from fas.nn.replay import forget_replays, replayed
+from fas.nn.replay import Replayable, forget_replays, replayed
 from fas.settings.model import ModelSettings, NoOptions, read_options
 
 
@@ -35,7 +35,7 @@ def new_head(features: int) -> nn.Linear:
     return head
 
 
-class Model(nn.Module):
+class Model(Replayable):
     """Float RGB in [0, 1], [B, 3, H, W], to logits [B, 2]: bona fide, then attack.
 
     A method sets `encoder` and defines `compute`. It overrides `losses` to train on anything else.

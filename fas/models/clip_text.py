@@ -79,7 +79,7 @@ class TextTower(Backbone):
 
     def _may_remember(self, prompts: Tensor | None) -> bool:
         """Not on a GPU, where a replayed graph writes to weights unseen."""
-        if torch.compiler.is_compiling() or not self.words.is_cpu:
+        if torch.compiler.is_compiling() or private.in_transform() or not self.words.is_cpu:
             return False
         if torch.is_grad_enabled() and needs_gradient(prompts, *self.parameters()):
             return False

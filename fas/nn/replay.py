@@ -6,7 +6,7 @@ Only a pass that runs none of a user's code is recorded, and it is replayed only
 import collections
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -25,6 +25,18 @@ LONGEST_WAIT = 512  # calls
 REPAID_AFTER = 16  # replays, which save about what the recording cost
 
 Forward = Callable[[Any], Any]
+
+
+class Replayable(nn.Module):
+    """Drops its recordings before its weights are converted or loaded, since they hold on to the old ones."""
+
+    def _apply(self, *arguments: Any, **options: Any) -> Self:
+        forget_replays(self)
+        return super()._apply(*arguments, **options)
+
+    def _load_from_state_dict(self, *arguments: Any, **options: Any) -> None:
+        forget_replays(self)
+        super()._load_from_state_dict(*arguments, **options)
 
 
 def replayed(model: nn.Module, forward: Forward, x: Any) -> Any:
@@ -66,6 +78,7 @@ class Replays:
     def __init__(self) -> None:
         self.idle: list[_Recorded] = []  # with the one used last at the end
         self.plain_calls: collections.Counter[Hashable] = collections.Counter()
+        self.too_large: set[Hashable] = set()  # calls
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy has other addresses, so it starts with none."""
@@ -82,11 +95,13 @@ class Replays:
                 self.plain_calls.pop(call, None)
             self._keep(recorded)
             return result
-        if not (self._is_due(call) and _can_record(model)):
+        if call in self.too_large or not (self._is_due(call) and _can_record(model)):
             return forward(x)
         snapshot = Snapshot([model])
         result, recording = record(forward, x)
-        if recording and recording.size <= MOST_BYTES and snapshot.holds([model]):
+        if recording and recording.size > MOST_BYTES:
+            self.too_large.add(call)
+        elif recording and snapshot.holds([model]):
             self._keep(_Recorded(call, snapshot, recording))
         return result
 
@@ -118,6 +133,7 @@ class Replays:
         """At the 2nd, 4th, 8th... call that found no recording, so that few are made where they do not last."""
         if len(self.plain_calls) > MOST_COUNTED:
             self.plain_calls.clear()
+            self.too_large.clear()
         count = self.plain_calls[call] = self.plain_calls[call] + 1
         return (count > 1 and count.bit_count() == 1) or count % LONGEST_WAIT == 0
 

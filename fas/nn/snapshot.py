@@ -24,7 +24,7 @@ class Snapshot:
         roots = list(roots)
         modules = [module for root in roots for module in root.modules()]
         classes = {kind for module in modules for kind in type(module).__mro__}
-        self.holders: list[Any] = [*private.global_hooks(), *classes]
+        self.holders: list[Any] = [*private.global_hooks(), vars(nn.functional), *classes]
         for module in modules:
             if module not in roots:
                 self.holders.append(module)

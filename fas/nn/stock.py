@@ -44,6 +44,9 @@ def runs_only_library_code(modules: Sequence[nn.Module]) -> bool:
     """Whether none has a hook, a class or a method that a user wrote. Such code may do anything at each call."""
     if any(private.is_intercepted(module) or any(map(callable, vars(module).values())) for module in modules):
         return False
+    functions = (member for name, member in vars(nn.functional).items() if name.islower() and name[0] != "_")
+    if not all(inspect.isbuiltin(member) or _is_library_code(member) for member in functions):
+        return False  # tools for attention maps patch those
     kinds = {kind for module in modules for kind in type(module).__mro__} - {object}
     if not all(kind.__module__.startswith(_LIBRARY_CLASSES) for kind in kinds):
         return False

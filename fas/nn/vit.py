@@ -10,14 +10,14 @@ from torch import Tensor, nn
 from fas.nn.adapter import Taps
 from fas.nn.block import Blocks
 from fas.nn.context import ForwardPass, current_pass, within
-from fas.nn.replay import replayed
+from fas.nn.replay import Replayable, replayed
 from fas.nn.stock import classes, is_stock
 
 _BLOCKS = classes(Blocks)
 _TOKENWISE_NORM = classes(nn.LayerNorm, timm.layers.LayerNorm, nn.Identity)
 
 
-class AdaptedVit(nn.Module):
+class AdaptedVit(Replayable):
     """Goes in front of the ViT's own class."""
 
     timm_class: type

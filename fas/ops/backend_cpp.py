@@ -70,7 +70,7 @@ def class_attention(**fields: Any) -> None:
     batch, tokens, dim = fields["x"].shape
     size = fields["out"].shape[1] // fields["heads"]
     fields.update(batch=batch, tokens=tokens, dim=dim, size=size, dtype=fields["x"].dtype)
-    native.cpu("class_attention", fields)
+    native.cpu("class_attention", fields | {"weight": native.ReadOnly(fields["weight"])})
 
 
 layer_forward = linear.forward

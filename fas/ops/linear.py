@@ -75,7 +75,8 @@ def _in_floats(
         return y
     weight = _in_type(weight, x.dtype).contiguous()
     y = _new_output(x, weight.shape[1 if transposed else 0])
-    _launch("linear", x, y, weight=weight, transposed=transposed, bias=bias, epilogue=epilogue, slopes=slopes)
+    fields = {"bias": bias, "epilogue": epilogue, "slopes": slopes}
+    _launch("linear", x, y, weight=native.ReadOnly(weight), transposed=transposed, **fields)
     return y
 
 
@@ -167,14 +168,14 @@ def _quantize(weight: Tensor, transposed: bool, kernels: ModuleType, in_pairs: b
     if weight.dtype not in (torch.bfloat16, torch.float16):
         weight = weight.float()
     outputs, inputs = weight.shape
-    made = Codes(
-        codes=weight.new_empty((math.ceil(outputs / PANEL), _padded(inputs) // 4, PANEL), dtype=torch.int32),
-        scales=weight.new_empty(outputs, dtype=torch.float32),
-        sums=weight.new_empty(outputs, dtype=torch.float32),
-    )
+    made = {
+        "codes": weight.new_empty((math.ceil(outputs / PANEL), _padded(inputs) // 4, PANEL), dtype=torch.int32),
+        "scales": weight.new_empty(outputs, dtype=torch.float32),
+        "sums": weight.new_empty(outputs, dtype=torch.float32),
+    }
     sizes = {"outputs": outputs, "inputs": inputs, "in_pairs": in_pairs, "dtype": weight.dtype}
-    native.cpu("quantize_weight", {"weight": weight, **made._asdict(), **sizes})
-    return made
+    native.cpu("quantize_weight", {"weight": weight, **made, **sizes})
+    return Codes(**made)
 
 
 def _codes_for_onednn(weight: Tensor, transposed: bool, kernels: ModuleType) -> Codes:

@@ -5,12 +5,13 @@ import importlib
 import os
 import threading
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch  # before the modules, so that they share its OpenMP threads
 from torch import Tensor
 
 from fas.errors import require_choice
+from fas.ops import private
 
 DTYPE_CODES = {torch.float32: 0, torch.float64: 1, torch.bfloat16: 2, torch.float16: 3}
 
@@ -18,6 +19,15 @@ DTYPE_CODES = {torch.float32: 0, torch.float64: 1, torch.bfloat16: 2, torch.floa
 def sum_dtype(dtype: torch.dtype) -> torch.dtype:
     """The type that kernels accumulate in, and keep parameters in, for tensors of `dtype`."""
     return torch.float64 if dtype is torch.float64 else torch.float32
+
+
+class ReadOnly(NamedTuple):
+    """A field for a weight. A tensor's own `data_ptr` counts as a write, and would drop what is derived from it."""
+
+    tensor: Tensor
+
+    def data_ptr(self) -> int:
+        return private.memory_address(self.tensor) + int(self.tensor.storage_offset()) * self.tensor.itemsize
 
 
 class _Listening(threading.local):

@@ -140,7 +140,7 @@ class _Recorder(private.DispatchMode):
         if not isinstance(last, _Launches):
             self.steps.append(last := _Launches())
         launch(last.kernels, fields)
-        for value in fields.values():
+        for value in private.leaves(fields):
             if isinstance(value, Tensor) and not self.buffers.holds(value):
                 last.tensors.append(value)
 

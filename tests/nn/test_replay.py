@@ -21,7 +21,7 @@ from fas.ops.recording import record
 from tests.support import TINY, awaken
 
 IMAGES = torch.rand(8, 2, 3, 32, 32, generator=torch.Generator().manual_seed(0))
-PRECISIONS = ["fp32", "bf16", pytest.param("int8", marks=pytest.mark.skipif(not has_int8(), reason="needs VNNI"))]
+PRECISIONS = ["fp32", "bf16", pytest.param("int8", marks=pytest.mark.skipif(not has_int8(), reason="needs AVX2"))]
 
 
 @pytest.fixture(autouse=True)
@@ -283,3 +283,52 @@ def test_buffers_are_used_again_once_they_are_free():
 def test_what_depends_on_a_value_or_changes_a_constant_is_not_recorded(function):
     result, recording = record(function, torch.ones(1))
     assert result == 2 and recording is None
+
+
+@pytest.mark.parametrize(
+    "change", [lambda model: model.double(), lambda model: model.load_state_dict(model.state_dict())]
+)
+def test_recordings_let_go_of_weights_that_are_converted_or_loaded(change):
+    model = recorded()
+    torch.__future__.set_swap_module_params_on_conversion(True)  # which refuses a weight that anything else holds
+    try:
+        change(model)
+    finally:
+        torch.__future__.set_swap_module_params_on_conversion(False)
+    assert not recordings(model)
+
+
+def test_a_pass_that_is_too_large_is_recorded_once(monkeypatch):
+    model, made = fas.create_model(**TINY).eval(), []
+    monkeypatch.setattr(replay, "MOST_BYTES", 1)
+    monkeypatch.setattr(replay, "record", lambda *arguments: made.append(1) or record(*arguments))
+    for images in IMAGES:
+        model(images)
+    assert len(made) == 1 and not recordings(model)
+
+
+def test_a_patched_function_of_torch_is_called_every_time(monkeypatch):
+    model, calls, linear = recorded(), [], torch.nn.functional.linear
+    monkeypatch.setattr(torch.nn.functional, "linear", lambda *arguments: calls.append(1) or linear(*arguments))
+    for images in IMAGES:
+        calls.clear()
+        model(images)
+        assert calls
+
+
+@pytest.mark.skipif(not has_int8(), reason="needs AVX2")
+def test_a_tapped_last_block_keeps_its_codes():
+    """It reads one weight both as floats and as codes."""
+    recorded("s-cptl", "int8", prompts={"depth": TINY["depth"]})
+
+
+def test_remembered_sentences_leave_torch_func_its_prompts():
+    model = awaken(
+        fas.create_model("s-cptl", **TINY, kernels="reference", precision="fp32", prompts={"variant": "coop"})
+    )
+    prompts = torch.stack([model.tokens, 2 * model.tokens])
+
+    def logits(tokens):
+        return torch.func.functional_call(model.eval(), {"tokens": tokens}, IMAGES[0])
+
+    torch.testing.assert_close(torch.vmap(logits)(prompts), torch.stack([logits(each) for each in prompts]))
