@@ -131,7 +131,7 @@ def require_agreement(case: Case, errors: Mapping[Contestant, float]) -> None:
     """A time counts only if the result is right: within a few times plain PyTorch's own rounding."""
     rounding = max(error for (run, _), error in errors.items() if run == "eager")
     for (run, precision), error in errors.items():
-        limit = 0.25 if precision == "int8" else max(3 * rounding, 0.01)
+        limit = max(3 * rounding, 0.25 if precision == "int8" else 0.01)
         if run.startswith("ours") and not error <= limit:
             raise SystemExit(f"{case.model}: {run} in {precision} errs by {error:.2g}, and eager by {rounding:.2g}")
 

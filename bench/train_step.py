@@ -1,12 +1,14 @@
 """A whole training step beside plain PyTorch with its frozen weights stored in 16 bits, eager and compiled.
 
 Ours starts from bytes and includes augmentation; the peers get ready floats. A batch under 6 has no TSR.
-An error is the norm of the difference from fp32, over the norm of fp32's logits or gradient, with dropout off.
+An error is the norm of the difference from fp32, over the norm of fp32's logits or gradient, with dropout off. Rounding
+alone moves a few parameters' gradients by tens of percent, so the median over the parameters is given too.
 
 For a quick run: --cases tiny:6 --no-compile --rounds 1
 """
 
 import argparse
+import statistics
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -40,7 +42,7 @@ LEARNING_RATE = 1e-4
 
 class Outcome(NamedTuple):
     logits: Tensor
-    gradient: Tensor  # of every trainable parameter, in the order of their names
+    gradients: list[Tensor]  # of every trainable parameter, in the order of their names
 
 
 def sample_batch(case: Case, device: torch.device) -> tuple[BatchLayout, StoredBatch]:
@@ -95,14 +97,21 @@ def _outcome(model: nn.Module, forward: Any, images: Tensor, layout: BatchLayout
     logits = _backward(forward, images, layout).detach().clone()
     trainable = [parameter for _, parameter in sorted(model.named_parameters()) if parameter.requires_grad]
     gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in trainable]
-    gradient = torch.cat([each.flatten() for each in gradients])
+    outcome = Outcome(logits, [each.flatten().clone() for each in gradients])
     model.zero_grad()
-    return Outcome(logits, gradient)
+    return outcome
 
 
-def _errors(outcomes: dict[Contestant, Outcome], expected: Outcome, part: str) -> dict[Contestant, float]:
-    exact = getattr(expected, part)
-    return {name: float((getattr(found, part) - exact).norm() / exact.norm()) for name, found in outcomes.items()}
+def _errors(found: Outcome, exact: Outcome) -> dict[str, float]:
+    def error(ours: Tensor, theirs: Tensor) -> float:
+        return float((ours - theirs).norm() / theirs.norm())
+
+    pairs = zip(found.gradients, exact.gradients, strict=True)
+    return {
+        "logit": error(found.logits, exact.logits),
+        "gradient": error(torch.cat(found.gradients), torch.cat(exact.gradients)),
+        "median gradient": statistics.median(error(ours, theirs) for ours, theirs in pairs if theirs.any()),
+    }
 
 
 def _measure(case: Case, given: argparse.Namespace) -> Iterator[Row]:
@@ -125,16 +134,15 @@ def _measure(case: Case, given: argparse.Namespace) -> Iterator[Row]:
         outcomes[Contestant(run, given.precision)] = _outcome(plain, forward, images, layout)
         plain.set_noise(True)
         jobs[Contestant(run, given.precision)] = peer_step(plain, forward, images, layout)
-    of_logits, of_gradient = _errors(outcomes, found[0], "logits"), _errors(outcomes, found[0], "gradient")
-    require_agreement(case, of_logits)
-    require_agreement(case, of_gradient)
+    errors = {contestant: _errors(outcome, found[0]) for contestant, outcome in outcomes.items()}
+    for part in ("logit", "gradient", "median gradient"):
+        require_agreement(case, {contestant: each[part] for contestant, each in errors.items()})
 
     times = race(jobs, device, given.rounds, burst=0.2)
     for contestant, row in timing_rows(case, times, operations, peaks(device)).items():
-        row |= {"logit error %": 100 * of_logits[contestant], "gradient error %": 100 * of_gradient[contestant]}
-        yield row
+        yield row | {f"{part} error %": 100 * error for part, error in errors[contestant].items()}
 
 
 if __name__ == "__main__":
-    arguments = start(__doc__, "tiny:12 base:12 s-cptl:12", "base:48")
+    arguments = start(__doc__, "base:12 clip:12 tiny:12 s-cptl:12", "base:48")
     publish("train_step", [row for case in arguments.cases for row in _measure(case, arguments)], arguments)
