@@ -103,10 +103,16 @@ template <class S, Source From, class Multiply = OfFloats> void run(const Linear
         const Region region{top, rows(), left, lesser<i64>(PANEL, l.outputs - left)};
         float* tile = FP32 ? tiles + (top - first) * PANEL : tiles;
         if (ends) fetch(l, l.y, region), fetch(l, l.slopes, region);
+        // So are the next tile's tokens, where it reads whole rows: a block of them outgrows the second-level cache.
+        const char* next_tokens = reinterpret_cast<const char*>(x + (top + rows()) * words);
         for (int j = 0; j < PANEL; j += STRIP) {
           const auto strip_row = [&](i64 k) FAS_LAMBDA {
             __builtin_prefetch(next + weights.distance(fetched));
             fetched += pace;
+            if constexpr (!FP32 && STRIP == PANEL) {
+              __builtin_prefetch(next_tokens, 0, 2);
+              next_tokens += TILE_ROWS * sizeof(Word);
+            }
             return panel + k * PANEL + j;
           };
           product_tile<rows(), PANEL_VECTORS, Sum, Multiply>(depth, Strided<Word>{x + top * words + start, words, 1},
