@@ -39,7 +39,7 @@ from fas.models.base import Model
 from fas.models.precision import DTYPES
 from fas.runs.inference import Inference
 
-CPU_CASES = "tiny:1 tiny:16 small:1 small:2 base-160:1 base:1 base:6 base:16 s-cptl:1"
+CPU_CASES = "tiny:1 small:1 small:2 base-160:1 base:6 base:16 s-cptl:1"
 CHECKED_IMAGES = 8
 Forward = Callable[[Tensor], Tensor]
 

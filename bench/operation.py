@@ -4,7 +4,7 @@ import argparse
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 
 import torch
 from isa import hold_peers_to_our_instructions
@@ -54,7 +54,6 @@ def _error(found: list[Tensor], exact: list[Tensor]) -> float:
     return float(torch.stack([(a - b).norm() / b.norm() for a, b in zip(found, exact, strict=True)]).max())
 
 
-@cache
 def _peak(device: torch.device, dtype: torch.dtype) -> float:
     return flops_limit(device, dtype) if device.type == "cuda" else peak_rates()["fp32"]
 

@@ -12,6 +12,8 @@ from fas.ops import native
 
 ROUNDS = 1_000_000  # a few milliseconds
 
+_highest: dict[str, float] = {}  # so far, since a shared core can be at half speed for seconds
+
 
 class Instruction(IntEnum):
     """As in csrc/common/block.h."""
@@ -30,10 +32,10 @@ def peak_rates() -> dict[str, float]:
         if kernels.linear_takes_bf16:
             instructions["bf16"] = Instruction.BF16
         instructions["int8"] = Instruction.FOUR_CODES if kernels.has_vnni else Instruction.CODE_PAIRS
-    return {
-        name: _best_rate(partial(kernels.multiply_only, instruction, ROUNDS, torch.get_num_threads()))
-        for name, instruction in instructions.items()
-    }
+    for name, instruction in instructions.items():
+        rate = _best_rate(partial(kernels.multiply_only, instruction, ROUNDS, torch.get_num_threads()))
+        _highest[name] = max(rate, _highest.get(name, 0))
+    return dict(_highest)
 
 
 def memory_rate() -> float:
@@ -47,7 +49,7 @@ def memory_rate() -> float:
     return _best_rate(read)
 
 
-def _best_rate(job: Callable[[], float], duration: float = 0.3) -> float:
+def _best_rate(job: Callable[[], float], duration: float = 0.2) -> float:
     """`job` returns how much it did."""
     best, end = 0.0, time.perf_counter() + duration
     while (start := time.perf_counter()) < end:

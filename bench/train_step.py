@@ -144,5 +144,5 @@ def _measure(case: Case, given: argparse.Namespace) -> Iterator[Row]:
 
 
 if __name__ == "__main__":
-    arguments = start(__doc__, "base:12 clip:12 tiny:12 s-cptl:12", "base:48")
+    arguments = start(__doc__, "base:12 clip:12 s-cptl:12", "base:48")
     publish("train_step", [row for case in arguments.cases for row in _measure(case, arguments)], arguments)
