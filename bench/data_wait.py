@@ -8,7 +8,7 @@ from pathlib import Path
 
 from models import MODELS, ours
 from report import Row, options, publish
-from timing import wait
+from timing import alone, wait
 
 from fas.data.manifest import read_manifest
 from fas.data.simulate import write_simulated_data
@@ -32,14 +32,15 @@ def waiting(folder: Path, given: argparse.Namespace) -> Iterator[Row]:
         batches = resident_batches(sampler, *job, device) if device.type == "cuda" else sampler.batches(*job, pin=False)
         for _ in range(WARM_UP):
             step(next(batches))
-        waited, start = 0.0, time.perf_counter()
-        for _ in range(steps):
-            waited -= time.perf_counter()
-            batch = next(batches)
-            waited += time.perf_counter()
-            step(batch)
-            wait(device)
-        total = time.perf_counter() - start
+        with alone():
+            waited, start = 0.0, time.perf_counter()
+            for _ in range(steps):
+                waited -= time.perf_counter()
+                batch = next(batches)
+                waited += time.perf_counter()
+                step(batch)
+                wait(device)
+            total = time.perf_counter() - start
         yield {"model": name, "steps": steps, "s": total, "% waiting": 100 * waited / total}
 
 

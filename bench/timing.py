@@ -1,12 +1,15 @@
 """How every benchmark measures: interleaved timing, peak memory and the hardware's limits."""
 
 import ctypes
+import fcntl
 import functools
 import gc
+import os
 import re
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -32,6 +35,22 @@ def seconds(job: Job, device: torch.device, calls: int = 1) -> float:
     return (time.perf_counter() - start) / calls
 
 
+@contextmanager
+def alone() -> Iterator[None]:
+    """Under `make gpu-check`, stages compile side by side and each holds a shared lock. Timing takes it from all."""
+    if "FAS_STAGE_LOCK" not in os.environ:
+        yield
+        return
+    lock = int(os.environ["FAS_STAGE_LOCK"])
+    torch.cuda.synchronize()
+    fcntl.flock(lock, fcntl.LOCK_EX)
+    yield
+    fcntl.flock(lock, fcntl.LOCK_UN)
+    time.sleep(0.01)  # in which the next stage that waits takes its turn
+    fcntl.flock(lock, fcntl.LOCK_SH)
+
+
+@alone()
 def race(
     jobs: Mapping[Name, Job], device: torch.device, rounds: int = 9, burst: float = 0.02, rest: float = 0.0
 ) -> dict[Name, float]:
