@@ -1,6 +1,7 @@
 """How many of a trained run's verdicts change in bf16 and in int8, against fp32, on a prepared manifest's frames.
 
-int8 meets its target if it changes no more verdicts than bf16 does, plus one in 500.
+int8 meets its target if it changes no more verdicts than bf16 does, plus one in 500. A processor without bf16 is
+allowed only the one in 500.
 """
 
 from dataclasses import replace
@@ -13,6 +14,7 @@ from scipy.special import logit
 
 from fas.data.dataset import open_dataset
 from fas.evaluation import measure
+from fas.models.precision import compute_dtype
 from fas.runs.checkpoint import Checkpoint
 from fas.runs.scoring import score
 from fas.settings.source import SourceSettings
@@ -29,7 +31,9 @@ def drift(run: Path, manifest: Path, every: int, device: torch.device) -> list[R
     judged = ~np.isnan(exact.values)
     expected = exact.values[judged]
     rows: dict[str, Row] = {}
-    for precision in ("bf16", "int8") if device.type == "cpu" else ("bf16", "fp16"):
+    precisions = ["bf16"] if compute_dtype("auto", device) is torch.bfloat16 else []
+    precisions.append("int8" if device.type == "cpu" else "fp16")
+    for precision in precisions:
         scores = score(checkpoint.build("auto", precision, device), data, view, decision)
         found = scores.values[judged]
         changed = (found >= checkpoint.threshold) != (expected >= checkpoint.threshold)
@@ -48,7 +52,8 @@ def drift(run: Path, manifest: Path, every: int, device: torch.device) -> list[R
             "fp32 AUC": measure(exact).auc,
         }
     if "int8" in rows:
-        rows["int8"]["allowed"] = rows["bf16"]["verdicts changed"] + len(expected) // FRAMES_A_SPARE_VERDICT
+        by_bf16 = rows["bf16"]["verdicts changed"] if "bf16" in rows else 0
+        rows["int8"]["allowed"] = by_bf16 + len(expected) // FRAMES_A_SPARE_VERDICT
     return list(rows.values())
 
 
