@@ -3,11 +3,11 @@ own runs at a sixth of the matrix rate there at 200 tokens, and on a GPU it is F
 
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from fas.errors import FasError
+from fas.ops.allocation import new_tokens
 from fas.ops.backends import REFERENCE, launchers, select_for
 from fas.ops.checks import require_floats
 from fas.ops.registration import Named, operator
@@ -31,11 +31,11 @@ def attention(qkv: Tensor, *, kernels: str = "auto") -> Tensor:
 
 def _new_output(qkv: Tensor, **_: Any) -> Tensor:
     batch, tokens, _three, heads, size = qkv.shape
-    return qkv.new_empty((batch, tokens, heads, size))
+    return new_tokens(qkv, (batch, tokens, heads, size))
 
 
 def _new_gradient(qkv: Tensor, **_: Any) -> Tensor:
-    return torch.empty_like(qkv, memory_format=torch.contiguous_format)
+    return new_tokens(qkv, qkv.shape)
 
 
 def _run_forward(qkv: Tensor, backend: str) -> Tensor:

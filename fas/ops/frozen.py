@@ -11,6 +11,7 @@ from torch import Tensor
 
 from fas.errors import FasError
 from fas.ops import selfcheck
+from fas.ops.allocation import new_tokens
 from fas.ops.backends import REFERENCE, launchers, select_for
 from fas.ops.checks import require_frozen
 from fas.ops.junction import quick_gelu
@@ -89,7 +90,7 @@ def _check(layer: Layer, inputs: int, device: torch.device) -> None:
 
 
 def _new_slopes(x: Tensor, first: Tensor, second: Tensor | None, save: bool) -> Tensor:
-    return x.new_empty((*x.shape[:-1], first.shape[0]) if save and second is not None else (0,))
+    return new_tokens(x, (*x.shape[:-1], first.shape[0]) if save and second is not None else (0,))
 
 
 def _new_outputs(x: Tensor, first: Tensor, second: Tensor | None, save: bool, **_: Any) -> tuple[Tensor, Tensor]:

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fas.ops.allocation import new_tokens
 from fas.ops.backends import launchers
 from fas.ops.registration import Named, operator
 
@@ -38,11 +39,11 @@ def _new_outputs(
     width = _down_width(down_weight)
     saved = batch if save else 0
     return (
-        residual.new_empty((batch, tokens, dim)),
-        residual.new_empty((batch, tokens, dim), dtype=dtype),
+        new_tokens(residual, (batch, tokens, dim)),
+        new_tokens(residual, (batch, tokens, dim), dtype),
         residual.new_empty((batch, prefix_tokens, width)),
         residual.new_empty((batch, tokens - prefix_tokens, width)),
-        residual.new_empty((saved, tokens, dim), dtype=dtype),
+        new_tokens(residual, (saved, tokens, dim), dtype),
         residual.new_empty((saved, tokens)),
         residual.new_empty((saved, tokens, width)),
     )
@@ -121,8 +122,8 @@ def _new_gradients(
     batch, tokens, dim = unit.shape
     width = _up_width(up_weight)
     return (
-        norm_weight.new_empty(unit.shape),
-        unit.new_empty(unit.shape if has_branch else (0,)),
+        new_tokens(unit, unit.shape, norm_weight.dtype),
+        new_tokens(unit, unit.shape if has_branch else (0,)),
         norm_weight.new_empty((batch, prefix_tokens, width)),
         norm_weight.new_empty((batch, tokens - prefix_tokens, width)),
         norm_weight.new_empty(sum(_parameter_sizes(dim, up_weight, down_weight))),

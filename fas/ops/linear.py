@@ -15,6 +15,7 @@ from torch import Tensor
 
 from fas.errors import FasError
 from fas.ops import native, private
+from fas.ops.allocation import new_tokens
 from fas.ops.checks import without_autocast
 from fas.ops.derived import derived
 
@@ -112,7 +113,7 @@ def _prefers_onednn(kernels: ModuleType) -> bool:
 
 
 def _new_output(x: Tensor, outputs: int) -> Tensor:
-    return x.new_empty((*x.shape[:-1], outputs))
+    return new_tokens(x, (*x.shape[:-1], outputs))
 
 
 def _launch(kernel: str, x: Tensor, y: Tensor, **fields: Any) -> None:

@@ -1,0 +1,29 @@
+"""Memory for the large tensors that each block of a CPU pass makes, and mostly frees again."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fas.ops import private
+
+LEAST_BYTES = 1 << 20  # under which the gaps hardly add up
+ALIGNMENT = 64  # as torch's own
+
+
+def new_tokens(like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
+    """`like.new_empty`, in memory that the next tensor of its size can take over.
+
+    torch asks for aligned memory, for which glibc needs a gap a little larger than the request. So a freed tensor's gap
+    cannot hold its successor, and a training step's heap grew by a third. NumPy asks for plain memory.
+    """
+    dtype = dtype or like.dtype
+    is_real = type(like) is Tensor and like.is_cpu and not private.in_dispatch_mode()
+    if not is_real or (size := math.prod(shape) * dtype.itemsize) < LEAST_BYTES:
+        return like.new_empty(shape, dtype=dtype)
+    memory = np.empty(size + ALIGNMENT, np.uint8)
+    start = -memory.ctypes.data % ALIGNMENT
+    storage = torch.from_numpy(memory[start : start + size]).untyped_storage()
+    return like.new_empty(0, dtype=dtype).set_(storage, 0, shape)
