@@ -1,10 +1,12 @@
 """Builds, tests and times every GPU path on the Python that is there, with no network. `make gpu-check` runs it.
 
-Each stage is a process with a time limit, and a failure stops no other stage. With --rehearse on a machine
-that has no GPU, each runs as far as a CPU can take it, at small sizes.
+Each stage is a process with a time limit, and a failure stops no other stage. The stages run side by side, since most
+of their time goes into compiling; a benchmark times only while all the others wait (`timing.alone`). With --rehearse
+on a machine that has no GPU, they run in turn, each as far as a CPU can take it, at small sizes.
 """
 
 import argparse
+import fcntl
 import importlib.util
 import os
 import shutil
@@ -17,6 +19,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 TOTAL_SECONDS = 460
+SECOND_ROUND = ("huge", "s-cptl", "adapters", "memory", "data", "overhead")  # or a card's memory would not hold all
 # setup.py survives a CUDA module that does not compile, but this check must not.
 BUILD = '"$0" setup.py build_ext --inplace && "$0" -c "import fas._cpu, fas._cuda"'
 
@@ -25,7 +28,6 @@ BUILD = '"$0" setup.py build_ext --inplace && "$0" -c "import fas._cpu, fas._cud
 class Stage:
     command: list[str]
     needs: tuple[str, ...] = ()  # packages
-    phase: int | None = None  # stages of one phase run side by side; a timed stage runs alone
 
 
 def stages(out: Path, rehearse: bool) -> dict[str, Stage]:
@@ -39,7 +41,7 @@ def stages(out: Path, rehearse: bool) -> dict[str, Stage]:
     cpu_peers = ["openvino", "nncf", "onnxruntime"] if rehearse else []
 
     def sanitize(tool: str, *only: str) -> Stage:
-        return Stage([*sanitizer, tool, *only, *sanitized] if sanitizer else sanitized, ("pytest", "hypothesis"), 1)
+        return Stage([*sanitizer, tool, *only, *sanitized] if sanitizer else sanitized, ("pytest", "hypothesis"))
 
     def bench(script: str, real: str, small: str, *needs: str) -> Stage:
         return Stage(
@@ -47,7 +49,7 @@ def stages(out: Path, rehearse: bool) -> dict[str, Stage]:
         )
 
     def tests(*arguments: str) -> Stage:
-        return Stage([*pytest, *arguments], ("pytest", "hypothesis", "timm", "skimage"), 1)
+        return Stage([*pytest, *arguments], ("pytest", "hypothesis", "timm", "skimage"))
 
     def race(script: str, real: str, *needs: str) -> Stage:
         """On random weights, since there is no network."""
@@ -57,9 +59,9 @@ def stages(out: Path, rehearse: bool) -> dict[str, Stage]:
     return {
         "build": Stage(["sh", "-c", BUILD, python], ("pybind11", "ninja", "setuptools")),
         # A process for each backend, since one's illegal access would fail the other's tests too.
-        "triton": Stage([*operations, "-k", "triton"], ("pytest", "hypothesis"), 1),
-        "cuda": Stage([*operations, "-k", "not triton"], ("pytest", "hypothesis"), 1),
-        "huge": Stage([*pytest, "tests/ops/test_huge.py"], ("pytest", "hypothesis"), 1),
+        "triton": Stage([*operations, "-k", "triton"], ("pytest", "hypothesis")),
+        "cuda": Stage([*operations, "-k", "not triton"], ("pytest", "hypothesis")),
+        "huge": Stage([*pytest, "tests/ops/test_huge.py"], ("pytest", "hypothesis")),
         "memcheck": sanitize("memcheck"),
         "racecheck": sanitize("racecheck", "--kernel-name", "kns=fas"),
         "models": tests("tests/nn", "tests/models", "tests/methods"),
@@ -90,20 +92,36 @@ def obstacle(stage: Stage) -> str | None:
     return f"needs {', '.join(missing)}" if missing else None
 
 
+def begin(stage: Stage, log_file: Path, environment: dict[str, str]) -> subprocess.Popen[bytes]:
+    """The process inherits a shared lock on the logs' folder, and holds it until it ends or waits to time."""
+    lock = os.open(log_file.parent, os.O_RDONLY)
+    try:
+        fcntl.flock(lock, fcntl.LOCK_SH)
+        with log_file.open("w") as log:
+            return subprocess.Popen(
+                stage.command,
+                cwd=ROOT,
+                env=environment | {"FAS_STAGE_LOCK": str(lock)},
+                stdout=log,
+                stderr=log,
+                pass_fds=[lock],
+                start_new_session=True,
+            )
+    finally:
+        os.close(lock)
+
+
 def run_together(group: dict[str, Stage], out: Path, deadline: float) -> dict[str, tuple[str, float, str]]:
     """Each stage's state, seconds and last line."""
     start, results, running = time.monotonic(), {}, {}
-    environment = os.environ | {"PYTHONPATH": str(ROOT), "HF_HUB_OFFLINE": "1"}
+    environment = os.environ | {"PYTHONPATH": str(ROOT), "HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "2"}
     for name, stage in group.items():
         if reason := obstacle(stage) or ("out of time; run it with ONLY=" if start >= deadline else None):
             results[name] = "skipped", 0.0, reason
             continue
         # torch's allocator would hide an overrun inside one of its large blocks.
         uncached = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"} if name == "memcheck" else {}
-        with (out / f"{name}.log").open("w") as log:
-            running[name] = subprocess.Popen(
-                stage.command, cwd=ROOT, env=environment | uncached, stdout=log, stderr=log, start_new_session=True
-            )
+        running[name] = begin(stage, out / f"{name}.log", environment | uncached)
     while running:
         time.sleep(0.2)
         for name, process in list(running.items()):
@@ -141,14 +159,14 @@ def main() -> int:
     chosen = ["build", *given.only.split(",")] if given.only else list(known)
     if unknown := set(chosen) - set(known):
         raise SystemExit(f"unknown stage {', '.join(unknown)}. Choose from {', '.join(known)}")
-    groups: dict[object, dict[str, Stage]] = {}
-    for name in chosen:
-        groups.setdefault(name if given.rehearse else known[name].phase or name, {})[name] = known[name]
+    later = [name for name in chosen if name in SECOND_ROUND]
+    rounds = [["build"], [name for name in chosen[1:] if name not in later], later]
+    groups = [[name] for name in chosen] if given.rehearse else rounds
 
     results: dict[str, tuple[str, float, str]] = {}
     end = time.monotonic() + (10 * TOTAL_SECONDS if given.rehearse else TOTAL_SECONDS)
-    for group in groups.values():  # no group may starve the rest
-        results |= run_together(group, out, end if given.only or given.rehearse else min(end, time.monotonic() + 200))
+    for group in groups:
+        results |= run_together({name: known[name] for name in group}, out, end)
     rows = [f"{name:<10} {state:<8} {seconds:4.0f} s  {remark}" for name, (state, seconds, remark) in results.items()]
     summary = "\n".join([f"{card}, torch {torch.__version__}, Python {sys.version.split()[0]}", *rows])
     (out / "summary.txt").write_text(summary + "\n")

@@ -42,7 +42,8 @@ def alone() -> Iterator[None]:
         yield
         return
     lock = int(os.environ["FAS_STAGE_LOCK"])
-    torch.cuda.synchronize()
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
     fcntl.flock(lock, fcntl.LOCK_EX)
     yield
     fcntl.flock(lock, fcntl.LOCK_UN)
