@@ -26,4 +26,4 @@ def new_tokens(like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = N
     memory = np.empty(size + ALIGNMENT, np.uint8)
     start = -memory.ctypes.data % ALIGNMENT
     storage = torch.from_numpy(memory[start : start + size]).untyped_storage()
-    return like.new_empty(0, dtype=dtype).set_(storage, 0, shape)
+    return like.new_empty(0, dtype=dtype).set_(storage).resize_(shape)  # `view` would be a view to autograd
