@@ -12,7 +12,7 @@ from fas.ops import native, private
 from fas.ops.derived import derived
 from tests.support import TINY, awaken
 
-needs_int8 = pytest.mark.skipif(not has_int8(), reason="needs VNNI")
+needs_int8 = pytest.mark.skipif(not has_int8(), reason="needs AVX2")
 IMAGES = torch.rand(2, 3, 32, 32, generator=torch.Generator().manual_seed(0))
 
 
@@ -63,10 +63,12 @@ def assert_seen(model, edit):
 
 
 @pytest.mark.parametrize("prepare", EDITS)
-@pytest.mark.parametrize("precision", ["fp32", "bf16", pytest.param("int8", marks=needs_int8)])
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "int8"])
 @pytest.mark.parametrize("backend", ["cpp", "cpp-baseline"])
 def test_an_edit_of_the_image_tower_is_seen(prepare, precision, backend, use_backend):
     use_backend(backend)
+    if precision == "int8" and not has_int8():
+        pytest.skip("needs AVX2, and VNNI for oneDNN to serve the baseline")
     model = awaken(fas.create_model(**TINY, precision=precision)).eval()
     assert_seen(model, prepare(model.encoder.vit.blocks[0].mlp.fc1))
 

@@ -148,7 +148,7 @@ def test_unfused_adapters_compute_the_same_around_the_frozen_kernels(adapter, mo
         ("fp32", 1e-4),
         ("fp16", 0.005),
         ("bf16", 0.03),
-        pytest.param("int8", 0.1, marks=pytest.mark.skipif(not has_int8(), reason="needs VNNI")),
+        pytest.param("int8", 0.1, marks=pytest.mark.skipif(not has_int8(), reason="needs AVX2")),
     ],
 )
 def test_one_checkpoint_serves_every_precision_and_ignores_its_batch(precision, share):
