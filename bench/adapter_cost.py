@@ -7,27 +7,17 @@ For a quick run: --cases tiny:6 --rounds 1
 
 import argparse
 
-import torch
 from models import Case, ours, start
 from report import Row, publish
 from timing import race
-from torch import nn
 from train_step import our_step, sample_batch
-
-from fas.models.base import Model
-
-
-def force_gradient(model: Model) -> None:
-    """A learnable number before the first block."""
-    nudge = model.nudge = nn.Parameter(torch.zeros(1, device=model.device))
-    model.encoder.vit.norm_pre.register_forward_hook(lambda _, __, x: x + nudge)
 
 
 def measure(case: Case, given: argparse.Namespace) -> Row:
     layout, batch = sample_batch(case, given.device)
     adapted, bare = ours(case.model, given), ours(case.model, given, adapter={"kind": "none"})
     bare.tsr = adapted.tsr
-    force_gradient(bare)
+    bare.encoder.vit.cls_token.requires_grad_()  # a hook would keep a GPU from replaying the step
     jobs = {"with": our_step(adapted, layout, batch), "without": our_step(bare, layout, batch)}
     times = race(jobs, given.device, 3 * given.rounds)
     row: Row = {"model": case.model, "batch": case.batch, "ms": times["with"] * 1e3}

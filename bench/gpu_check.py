@@ -152,6 +152,7 @@ def main() -> int:
         os.environ.setdefault("TORCH_CUDA_ARCH_LIST", "{}.{}".format(*torch.cuda.get_device_capability()))
     elif given.rehearse:
         card = "no GPU: a rehearsal on the CPU"
+        os.environ["TRITON_INTERPRET"] = "1"
     else:
         raise SystemExit("torch sees no GPU. To rehearse the stages on the CPU: make gpu-check REHEARSE=1")
     (out := given.out.resolve()).mkdir(parents=True, exist_ok=True)

@@ -1,10 +1,10 @@
 """A frozen MLP under the `triton` backend, forward and backward: is its own product worth the pass that it saves?
 
-"cuBLAS" is the same backend with PyTorch's products and a pass for the activation. On a CPU, this only rehearses.
+"cuBLAS" is the same backend with PyTorch's products and a pass for the activation. On a CPU, with
+TRITON_INTERPRET=1, this only rehearses.
 """
 
 import argparse
-import os
 from collections.abc import Iterator
 from contextlib import nullcontext
 from functools import partial
@@ -45,7 +45,5 @@ if __name__ == "__main__":
     parser.add_argument("--tokens", type=int, nargs="+", default=[197, 48 * 197])
     parser.add_argument("--width", type=int, default=768)
     arguments = parser.parse_args()
-    if arguments.device.type == "cpu":
-        os.environ["TRITON_INTERPRET"] = "1"
     cases = [(tokens, quick) for tokens in arguments.tokens for quick in (False, True)]
     publish("mlp_kernel", [row for case in cases for row in _measure(*case, arguments)], arguments)

@@ -6,7 +6,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from tests.support import QUICK, fas_command, write_dataset
+import fas
+from tests.support import TINY, write_dataset
 
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
@@ -82,15 +83,15 @@ def private_cache(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def crops(tmp_path_factory):
-    """A prepared manifest of three domains."""
+    """A prepared manifest of three domains. Not by the command, whose parser `make gpu-check` must do without."""
     folder = tmp_path_factory.mktemp("crops")
-    fas_command("prepare", write_dataset(folder / "raw"), "--out", folder / "data", "--cropped", "--crop.size", 32)
-    return folder / "data/manifest.csv"
+    return fas.prepare(write_dataset(folder / "raw"), folder / "data", {"size": 32}, cropped=True)
 
 
 @pytest.fixture(scope="session")
 def trained(crops, tmp_path_factory):
     """A run on those crops, with domain c as its target. Tests must not change it."""
     run = tmp_path_factory.mktemp("trained") / "run"
-    fas_command("train", crops, "--out", run, *QUICK, "--steps", 30, "--target", "c")
+    quick = {"recipe": "paper", "batch_size": 12, "lr": 3e-3, "precision": "fp32", "device": "cpu"}
+    fas.train(crops, run, **TINY, **quick, steps=30, target="c")
     return run

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from fas.triton_kernels.activation import quick_gelu
-from fas.triton_kernels.common import block_size, blocks, dot_for, launch, load, store
+from fas.triton_kernels.common import ROCM, block_size, blocks, dot_for, launch, load, store
 
 # Tokens to a program, and how much of the wide axis it takes at a time. Each backward program writes its own sums for
 # the adapters' weights, which cost as much traffic as ten tokens do, so it takes many.
@@ -245,6 +245,7 @@ def forward(**fields: Any) -> None:
 
 def backward(*, batch: int, tokens: int, grad_parameters: torch.Tensor, **fields: Any) -> None:
     partials = grad_parameters.new_empty((blocks(batch * tokens, BACKWARD_TILE["ROWS"]), len(grad_parameters)))
-    warps = 4 if fields["unit"].dtype is torch.bfloat16 else 8  # three tf32 products take more registers
+    # Three tf32 products take more registers. AMD's GPUs take none, and give a thread fewer as the warps grow.
+    warps = 4 if fields["unit"].dtype is torch.bfloat16 or ROCM else 8
     _launch(junction_backward, BACKWARD_TILE, batch=batch, tokens=tokens, partials=partials, num_warps=warps, **fields)
     torch.sum(partials, 0, out=grad_parameters)
