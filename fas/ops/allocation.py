@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fas.ops import private
+from fas.ops import native, private
 
 LEAST_BYTES = 1 << 20  # under which the gaps hardly add up
 ALIGNMENT = 64  # as torch's own
@@ -20,8 +20,9 @@ def new_tokens(like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = N
     cannot hold its successor, and a training step's heap grew by a third. NumPy asks for plain memory.
     """
     dtype = dtype or like.dtype
-    is_real = type(like) is Tensor and like.is_cpu and not private.in_dispatch_mode()
-    if not is_real or (size := math.prod(shape) * dtype.itemsize) < LEAST_BYTES:
+    # A tracer must see the allocation, and so must a recording, which lends its own buffers.
+    is_watched = type(like) is not Tensor or private.in_dispatch_mode() or native.listening.recorder
+    if is_watched or not like.is_cpu or (size := math.prod(shape) * dtype.itemsize) < LEAST_BYTES:
         return like.new_empty(shape, dtype=dtype)
     memory = np.empty(size + ALIGNMENT, np.uint8)
     start = -memory.ctypes.data % ALIGNMENT

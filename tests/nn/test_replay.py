@@ -78,6 +78,19 @@ def test_a_replay_gives_the_plain_result(method, settings, precision, plain_pass
         assert torch.equal(logits, plainly(model, images))
 
 
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_a_pass_with_tensors_of_megabytes_is_replayed(precision, plain_passes):
+    """They come from another allocator than the small ones of the other tests."""
+    settings = {"backbone": "vit_base_patch16_224", "pretrained": False, "depth": 2, "precision": precision}
+    model, images = awaken(fas.create_model(**settings), 0.1).eval(), torch.rand(3, 2, 3, 224, 224)
+    for batch in images[:2]:
+        model(batch)
+    plain_passes.clear()
+    logits = model(images[2])
+    assert not plain_passes
+    assert torch.equal(logits, plainly(model, images[2]))
+
+
 def test_a_timm_model_is_replayed_in_and_out_of_autocast_and_inference_mode(plain_passes):
     vit = awaken(fas.add_adapters(timm.create_model("test_vit", img_size=32, depth=2))).eval()
     for autocast in (True, False):
