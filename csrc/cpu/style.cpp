@@ -13,6 +13,7 @@ namespace {
 
 constexpr i64 PANEL = 64;               // columns that are packed together
 constexpr i64 CHUNK_BYTES = 512 << 10;  // of tokens packed at a time, for each thread
+constexpr i64 FEW_TOKENS = 16;          // under a map of 4 x 4
 constexpr i64 BLOCK_ROWS = 240;         // at most, in one task of the backward pass
 
 template <class T> class Plan {
@@ -149,8 +150,12 @@ template <class T> class Plan {
     while (index > down) index -= ++down;
     const i64 top = down * PANEL, left = index * PANEL, rows = lesser(PANEL, side - top),
               columns = lesser(PANEL, side - left);
-    matmul(rows, columns, depth, Strided<T>{packed + down * depth * pitch, 1, pitch}, packed + index * depth * pitch,
-           pitch, tile, pitch);
+    const T *a = packed + down * depth * pitch, *b = packed + index * depth * pitch;
+    if (s.token_space && s.length < FEW_TOKENS) {
+      multiply_in_double(rows, columns, a, b, tile);
+    } else {
+      matmul(rows, columns, depth, Strided<T>{a, 1, pitch}, b, pitch, tile, pitch);
+    }
     const T scale = T(s.gram_scale());
     for (i64 i = 0; i < rows; ++i) {
       for (i64 j = 0; j < columns; j += L) store(tile + i * pitch + j, load(tile + i * pitch + j) * scale);
@@ -160,6 +165,17 @@ template <class T> class Plan {
     T* mirror = tile + PANEL * PANEL;
     for (i64 i = 0; i < rows; i += L) rows_to_vectors(tile + i * pitch, pitch, columns, mirror + i, pitch);
     for (i64 j = 0; j < columns; ++j) convert(gram + (left + j) * side + top, mirror + j * pitch, rows);
+  }
+
+  // a^T b of two panels. The equations sum over tokens, so with few they round less than fp32 sums over channels do.
+  void multiply_in_double(i64 rows, i64 columns, const T* a, const T* b, T* tile) const {
+    const i64 width = round_up(columns, L);
+    for (i64 i = 0; i < rows; ++i) {
+      double sums[PANEL] = {};
+      for (i64 k = 0; k < depth; ++k)
+        for (i64 j = 0; j < width; ++j) sums[j] += double(a[k * pitch + i]) * b[k * pitch + j];
+      for (i64 j = 0; j < width; ++j) tile[i * pitch + j] = T(sums[j]);
+    }
   }
 
   // Turns some rows of one sample's Gram matrices into coefficients, and returns their share of the loss.

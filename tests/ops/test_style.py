@@ -52,6 +52,13 @@ def test_any_shape_type_and_layout(every_backend):
         check(every_backend, layout(torch.randn(shape).to(every_backend.device, choose.choice(DTYPES))))
 
 
+@pytest.mark.parametrize("shape", [(2, 3, 2, 86), (5, 3, 3, 49), (2, 3, 1, 136), (5, 1, 15, 140)])
+def test_few_tokens_of_many_channels(shape):
+    """The equations' own sums are short here, so the rule allows little error."""
+    for _ in range(25):
+        assert_accurate(partial(style_loss, kernels="cpp"), style.reference, [torch.randn(shape)])
+
+
 def test_nearly_equal_domains_do_not_cancel_in_token_space():
     tokens = torch.randn(1, 2, 20, 200) + 5 + 1e-4 * torch.randn(3, 2, 20, 200)
     found = evaluate(partial(style_loss, kernels="cpp"), [tokens])
