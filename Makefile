@@ -1,10 +1,12 @@
-PYTHON ?= python3
+PYTHON ?= python$(shell cat .python-version)
 OUT ?= build/gpu-check
 BIN := .venv/bin
+# The hub's client overflows on a timeout of over 24 days, which some machines set to mean none.
+export HF_HUB_ETAG_TIMEOUT := 600
 
 # Pairs of torch and torchvision that are known to work together. The package itself takes a wider range.
 ifeq ($(shell uname -m),x86_64)
-TORCH ?= torch==2.14.1 torchvision==0.29.1
+TORCH ?= torch==2.16.0 torchvision==0.29.2
 OLD_TRITON := .venv/triton-3.6
 else
 TORCH ?= torch==2.9.1 torchvision==0.24.1
@@ -15,8 +17,10 @@ endif
 setup: .venv/installed
 	@$(BIN)/python setup.py --quiet build_ext --inplace
 
-.venv/installed: pyproject.toml
-	$(PYTHON) -m venv .venv
+.venv/pyvenv.cfg: .python-version
+	$(PYTHON) -m venv --clear .venv
+
+.venv/installed: pyproject.toml .venv/pyvenv.cfg
 	$(BIN)/pip install $(TORCH) "setuptools>=77" wheel pybind11 ninja
 	$(BIN)/pip install --no-build-isolation $(TORCH) --editable ".[dev]"
 	touch $@
@@ -42,5 +46,7 @@ lint: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+# On the Python that a GPU machine comes with, and without installing anything.
+gpu-check: PYTHON = python3
 gpu-check:
 	$(PYTHON) bench/gpu_check.py --out "$(OUT)" --only "$(ONLY)" $(if $(REHEARSE),--rehearse)

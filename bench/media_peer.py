@@ -4,6 +4,7 @@ OpenCV decodes a JPEG at the scale that fas does, and PyAV only the frames that 
 facenet-pytorch's MTCNN searches a small copy. Two frames are worked on at once, while the next ones decode.
 """
 
+import os
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -22,6 +23,8 @@ from runtimes import Network
 from fas.media.clips import evenly_spaced
 
 _REDUCED = {8: cv2.IMREAD_REDUCED_COLOR_8, 4: cv2.IMREAD_REDUCED_COLOR_4, 2: cv2.IMREAD_REDUCED_COLOR_2}
+# facenet-pytorch's own weights are in torch's first format, which torch 2.16 loads only when told to trust it.
+os.environ["TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD"] = "1"
 _MTCNN = MTCNN(min_face_size=24)  # of 320 pixels: no smaller faces than fas looks for
 _WORKERS = ThreadPoolExecutor(2, initializer=torch.set_num_threads, initargs=(1,))
 

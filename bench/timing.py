@@ -11,14 +11,13 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
 from fas.models.precision import DTYPES
 
 Job = Callable[[], Any]
-Name = TypeVar("Name")
 
 
 def wait(device: torch.device) -> None:
@@ -52,7 +51,7 @@ def alone() -> Iterator[None]:
 
 
 @alone()
-def race(
+def race[Name](
     jobs: Mapping[Name, Job], device: torch.device, rounds: int = 9, burst: float = 0.02, rest: float = 0.0
 ) -> dict[Name, float]:
     """Median seconds a call. The jobs take turns, so that drift in the machine hits all alike.

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pickle import UnpicklingError
-from typing import Any, TypeVar
+from typing import Any
 
 import timm
 import torch
@@ -17,8 +17,6 @@ from fas.backbones.hub import first_line, hub_file, require_file
 from fas.errors import FasError, suggestion
 from fas.settings.methods import default_backbone
 from fas.settings.model import ModelSettings
-
-Settings = TypeVar("Settings", bound=ModelSettings)
 
 _CLASSIFIER = ("head.", "head_dist.", "pre_logits.")
 
@@ -64,7 +62,7 @@ def tagged_name(settings: ModelSettings) -> str:
     return f"{config.architecture}.{config.tag}" if config and config.tag else name
 
 
-def pin(settings: Settings, crop_size: int = 224) -> Settings:
+def pin[Settings: ModelSettings](settings: Settings, crop_size: int = 224) -> Settings:
     """The settings of a new model, with what they leave open about the backbone written in.
 
     A backbone whose name states no image size, such as DINOv2 with its 518 pixels, does not enlarge the crops.

@@ -1,7 +1,7 @@
 """Which frames of a clip are looked at. Preparation and prediction share this."""
 
 from collections.abc import Callable, Sequence
-from typing import Protocol, TypeVar
+from typing import Protocol
 
 from PIL import Image
 
@@ -14,10 +14,7 @@ class HasFaces(Protocol):
     def faces(self) -> Sequence[object]: ...
 
 
-Seen = TypeVar("Seen", bound=HasFaces)
-
-
-def sample_clip(
+def sample_clip[Seen: HasFaces](
     clip: Clip, count: int, look: Callable[[Image.Image], Seen], workers: int = 0
 ) -> list[tuple[int, Seen]]:
     """A frame's number, and what `look` saw in it, for each of `count` equal parts of a clip.

@@ -1,7 +1,7 @@
 """Puts adapters into a timm ViT."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import nn
@@ -14,10 +14,8 @@ from fas.nn.frozen import FrozenLinear, FrozenPatches, use_frozen_layers
 from fas.nn.vit import AdaptedVit, adapted_class
 from fas.ops.backends import require_kernels
 
-Vit = TypeVar("Vit", bound=nn.Module)
 
-
-def add_adapters(
+def add_adapters[Vit: nn.Module](
     vit: Vit,
     *,
     kind: str = "s-adapter",

@@ -7,14 +7,12 @@ write to that memory drops it, through whichever tensor: version counters would 
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from fas.ops import private
-
-Value = TypeVar("Value")
 
 _marking = threading.Lock()
 
@@ -25,7 +23,7 @@ class _Kept:
     snapshot: Tensor | None = None  # of memory that NumPy or another process can write to unseen
 
 
-def derived(weight: Tensor, make: Callable[..., Value], *arguments: Any) -> Value:
+def derived[Value](weight: Tensor, make: Callable[..., Value], *arguments: Any) -> Value:
     """`make(weight, *arguments)`, which runs again only once the weight may have changed."""
     storage: Any = weight.untyped_storage()
     kept = getattr(storage, "fas_kept", None)

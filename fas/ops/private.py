@@ -116,7 +116,7 @@ def watch(tensor: Tensor) -> bool:
     return True
 
 
-is_unwritten: Callable[[Tensor], bool] = torch._C._is_cow_tensor  # type: ignore[attr-defined]
+is_unwritten: Callable[[Tensor], bool] = torch._C._is_cow_tensor
 # Of a tensor's storage. `data_ptr` counts as a write.
 memory_address: Callable[[Tensor], int] = torch._C._data_address  # type: ignore[attr-defined]
 

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from PIL import Image, ImageDraw
 
@@ -21,8 +21,6 @@ from fas.runs.watching import Track
 from fas.threads import cpu_count, prefetched
 
 __all__ = ["Detector", "Face", "Prediction", "load"]
-
-Item = TypeVar("Item")
 
 
 class Detector:
@@ -157,7 +155,7 @@ class Detector:
             return replace(prediction, frames={number: frame.score for number, frame in frames})
         return prediction
 
-    def _in_chunks(self, items: Iterable[Item]) -> Iterator[list[Item]]:
+    def _in_chunks[Item](self, items: Iterable[Item]) -> Iterator[list[Item]]:
         remaining = iter(items)
         while chunk := list(itertools.islice(remaining, self._scorer.batch)):
             yield chunk

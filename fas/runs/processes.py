@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -14,8 +14,6 @@ from torch import Tensor
 from fas.errors import FasError
 from fas.progress import log
 from fas.runs import cards
-
-Value = TypeVar("Value")
 
 
 def choose_device(name: str) -> torch.device:
@@ -63,7 +61,7 @@ class Ranks:
     def is_first(self) -> bool:
         return self.rank == 0
 
-    def gather(self, value: Value) -> list[Value]:
+    def gather[Value](self, value: Value) -> list[Value]:
         """Every rank's value, on every rank."""
         if self.size == 1:
             return [value]

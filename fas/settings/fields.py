@@ -8,7 +8,7 @@ import typing
 from collections.abc import Mapping
 from dataclasses import field
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 from fas.errors import FasError, require_choice
 
@@ -27,10 +27,7 @@ class Checked:
                 raise FasError(f"{item.name} must be between {least} and {most}, not {value}")
 
 
-Settings = TypeVar("Settings")
-
-
-def from_dict(kind: type[Settings], values: Any, prefix: str = "") -> Settings:
+def from_dict[Settings](kind: type[Settings], values: Any, prefix: str = "") -> Settings:
     """Settings from nested mappings, as YAML and JSON give them. A wrong key or type is refused by name."""
     if not isinstance(values, Mapping):
         raise FasError(f"{prefix.rstrip('.') or 'the settings'} must be a mapping of names to values, not {values!r}")

@@ -1,3 +1,4 @@
+import facenet_pytorch
 import numpy as np
 import pytest
 from PIL import Image, ImageOps
@@ -24,21 +25,24 @@ def test_a_blank_wall_has_no_face(settings, size):
     assert find_faces(Image.new("RGB", size, "beige"), settings) == []
 
 
-@pytest.mark.parametrize("angle", [-20, 0, 15])
-def test_the_cascade_agrees_with_facenet_pytorchs_own(angle):
-    from facenet_pytorch import MTCNN
+@pytest.fixture
+def facenet(monkeypatch):
+    """Its own weights are in torch's first format, which torch 2.16 loads only when told to trust it."""
+    monkeypatch.setenv("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", "1")
+    return facenet_pytorch
 
+
+@pytest.mark.parametrize("angle", [-20, 0, 15])
+def test_the_cascade_agrees_with_facenet_pytorchs_own(facenet, angle):
     frame = Image.new("RGB", (480, 300), "grey")
     frame.paste(portrait().rotate(angle))
     frame.paste(portrait().resize((120, 120)), (330, 150))
-    expected = MTCNN(min_face_size=24).detect(frame)[0].astype(float)
+    expected = facenet.MTCNN(min_face_size=24).detect(frame)[0].astype(float)
     np.testing.assert_allclose(find_faces(frame, CropSettings(detector="mtcnn")), expected, atol=6)
 
 
-def test_the_weights_are_read_as_torch_reads_them():
-    from facenet_pytorch import RNet
-
-    for name, tensor in RNet().state_dict().items():
+def test_the_weights_are_read_as_torch_reads_them(facenet):
+    for name, tensor in facenet.RNet().state_dict().items():
         np.testing.assert_array_equal(mtcnn_networks._weights("rnet")[name], tensor)
 
 
