@@ -45,7 +45,9 @@ def _write_for_openvino(plain: PlainVit, side: int, file: Path) -> None:
     import openvino
 
     with warnings.catch_warnings(action="ignore"):
-        model = openvino.convert_model(plain, example_input=torch.zeros(2, 3, side, side), input=[-1, 3, side, side])
+        any_batch = ({0: torch.export.Dim.DYNAMIC},)
+        program = torch.export.export(plain, (torch.zeros(2, 3, side, side),), dynamic_shapes=any_batch)
+        model = openvino.convert_model(program, input=[-1, 3, side, side])
     openvino.save_model(model, file, compress_to_fp16=False)
 
 
