@@ -92,7 +92,9 @@ class SAdapter(nn.Module):
 
     def mix_prefix(self, prefix: Tensor) -> Tensor:
         if self.convolve_prefix:
-            centre = self.weight[:, :, 1, 1] - self.theta * self.weight.sum((2, 3))
+            centre = self.weight[:, :, 1, 1]
+            if self.theta:
+                centre = centre - self.theta * self.weight.sum((2, 3))
             return F.linear(prefix, centre.to(prefix.dtype))
         return prefix if self.bins == 1 else prefix.repeat_interleave(self.bins, 2)
 

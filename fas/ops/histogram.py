@@ -18,8 +18,9 @@ MAX_BINS = 16
 
 def central_difference_conv(x: Tensor, weight: Tensor, theta: float) -> Tensor:
     """[B, H, W, C] -> [B, C, H, W]. The difference term folds into the centre tap."""
-    folded = weight - F.pad(theta * weight.sum((2, 3), keepdim=True), (1, 1, 1, 1))
-    return F.conv2d(x.permute(0, 3, 1, 2), folded, padding=1)
+    if theta:
+        weight = weight - F.pad(theta * weight.sum((2, 3), keepdim=True), (1, 1, 1, 1))
+    return F.conv2d(x.permute(0, 3, 1, 2), weight, padding=1)
 
 
 def reference(x: Tensor, weight: Tensor, centers: Tensor, widths: Tensor, theta: float) -> Tensor:
