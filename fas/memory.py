@@ -1,5 +1,6 @@
 """Memory settings for the commands and the benchmarks. They hold for the whole process, so the library makes none."""
 
+import atexit
 import ctypes
 import gc
 import importlib
@@ -26,3 +27,4 @@ def import_for_good(module: str) -> None:
         finally:
             gc.freeze()
             gc.enable()
+            atexit.register(gc.unfreeze)  # or Triton's bindings report them as leaks

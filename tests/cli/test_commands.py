@@ -141,3 +141,8 @@ def test_an_installed_copy_runs_from_another_folder(tmp_path, how):
         result.stderr
     )
     assert bool(list(target.glob("fas/_cuda*"))) == (how == "git" and bool(shutil.which("nvcc")))
+
+
+def test_a_command_that_imports_torch_ends_without_a_report_of_leaks():
+    ended = subprocess.run([sys.executable, "-m", "fas", "doctor"], capture_output=True, text=True)
+    assert (ended.returncode, ended.stderr) == (0, "")
