@@ -84,7 +84,8 @@ MODULES = {"fas._cpu": cpu_module} | ({"fas._cuda": cuda_module} if NVCC else {}
 class NinjaBuild(build_ext):
     def build_extension(self, ext: Extension) -> None:
         objects, linker = MODULES[ext.name]()
-        folder = Path(self.build_temp, ext.name)
+        # Not build_temp, which pip discards: `make setup` would compile everything a second time.
+        folder = SOURCES.parent / "build" / sysconfig.get_config_var("SOABI") / ext.name
         folder.mkdir(parents=True, exist_ok=True)
         with (folder / "build.ninja").open("w") as file:
             ninja = ninja_syntax.Writer(file, width=10_000)
